@@ -1,0 +1,81 @@
+"""35 HMC trajectories of 5 leapfrog steps, for K chains on each of B inputs."""
+
+from typing import Any
+
+import blackjax
+import jax
+import numpy as np
+import torch
+from torch import Tensor
+from torchebm.core import BaseModel
+from torchebm.samplers import HamiltonianMonteCarlo
+
+import spenlib as sl
+from benchmarks.harness import Work
+from benchmarks.peer_energies import JAX, TORCH, X_DIM, Y_DIM, build, energy_of, per_input, to_jax
+from spenlib.randomness import seeded
+
+WARMUP, DRAWS, STEPS, STEP_SIZE = 25, 10, 5, 0.02
+
+
+def case(kind: str, batch: int, k: int, width: int) -> tuple[dict[str, Work], dict[str, Work], Work]:
+    """Return our interfaces, the peers, and a check that all sample one energy alike."""
+    g = seeded(0)
+    x, start = torch.randn(batch, X_DIM, generator=g), torch.rand(batch, k, Y_DIM, generator=g)
+    energy = build(kind, width, g)
+    weights = {name: value.detach() for name, value in energy.named_parameters()}
+    params = {name: to_jax(value) for name, value in weights.items()}
+    first, plain = per_input(kind, weights, x), energy_of(kind, TORCH, weights)
+
+    def ours(warmup: int = WARMUP) -> Tensor:
+        draws = WARMUP + DRAWS - warmup
+        return sl.sample_hmc(
+            energy, x, start, draws, warmup, step_size=STEP_SIZE, generator=g
+        )[0][-1]
+
+    class Model(BaseModel):
+        """The peer gets the work on x for free."""
+
+        def forward(self, y: Tensor) -> Any:
+            return plain(first, y.view(start.shape)).flatten()
+
+    sampler = HamiltonianMonteCarlo(Model(), step_size=STEP_SIZE, n_leapfrog_steps=STEPS)
+
+    def torchebm() -> Any:
+        return sampler.sample(start.view(-1, Y_DIM), n_steps=WARMUP + DRAWS, generator=g)
+
+    @jax.jit
+    def chains(p: Any, x: Any, start: Any, key: Any) -> Any:
+        def chain(first: Any, y: Any, key: Any) -> Any:
+            kernel = blackjax.hmc(
+                lambda y: -energy_of(kind, JAX, p)(first, y[None])[0],
+                STEP_SIZE,
+                jax.numpy.ones(Y_DIM),
+                STEPS,
+            )
+            keys = jax.random.split(key, WARMUP + DRAWS)
+            end, _ = jax.lax.scan(lambda s, key: (kernel.step(key, s)[0], None), kernel.init(y), keys)
+            return end.position
+
+        keys = jax.random.split(key, (batch, k))
+        return jax.vmap(jax.vmap(chain, (None, 0, 0)))(per_input(kind, p, x), start, keys)
+
+    arguments = params, to_jax(x), to_jax(start), jax.random.key(0)
+    peers: dict[str, Work] = {
+        "torchebm": torchebm,
+        "BlackJAX": lambda: chains(*arguments).block_until_ready(),
+    }
+
+    def check() -> None:
+        expected = energy(x, start).detach()
+        in_jax = energy_of(kind, JAX, params)(per_input(kind, params, to_jax(x)), to_jax(start))
+        for found in (plain(first, start), in_jax):
+            np.testing.assert_allclose(found, expected, atol=1e-4)
+        # The peers do not adapt. At their step size, the chains must end at the same mean energy.
+        ends = [ours(0), *(peer() for peer in peers.values())]
+        levels = [plain(first, torch.tensor(np.asarray(end)).view(start.shape)) for end in ends]
+        for level in levels[1:]:
+            gap = level - levels[0]
+            np.testing.assert_array_less(gap.mean().abs(), 5 * gap.std() / gap.numel() ** 0.5)
+
+    return {"default": ours}, peers, check

@@ -1,0 +1,53 @@
+"""The built-in energies as a user of plain PyTorch or JAX would write them."""
+
+import math
+from collections.abc import Callable, Mapping
+from types import SimpleNamespace
+from typing import Any
+
+import jax
+import torch
+
+import spenlib as sl
+
+X_DIM, Y_DIM = 5, 2
+TORCH = SimpleNamespace(
+    softplus=torch.nn.functional.softplus, relu=torch.relu, exp=torch.exp, logsumexp=torch.logsumexp
+)
+JAX = SimpleNamespace(
+    softplus=jax.nn.softplus, relu=jax.nn.relu, exp=jax.numpy.exp, logsumexp=jax.nn.logsumexp
+)
+
+
+def build(kind: str, width: int, generator: torch.Generator) -> torch.nn.Module:
+    """Make our energy: "gmm", or a hypernetwork with "softplus" or "relu"."""
+    if kind == "gmm":
+        return sl.GMMEnergy(X_DIM, Y_DIM, generator=generator)
+    return sl.HyperEnergy(X_DIM, Y_DIM, width, activation=kind, generator=generator)
+
+
+def per_input(kind: str, p: Mapping[str, Any], x: Any) -> Any:
+    """Compute what depends on x (..., 5): the means, or the first layer's weights over its bias."""
+    name, rows = ("means", 2) if kind == "gmm" else ("hyper", Y_DIM + 1)
+    return (x @ p[f"{name}.weight"].T + p[f"{name}.bias"]).reshape(*x.shape[:-1], rows, -1)
+
+
+def energy_of(kind: str, ops: Any, p: Mapping[str, Any]) -> Callable[[Any, Any], Any]:
+    """Return the energy as a function of `per_input`'s result and y (..., K, D)."""
+
+    def mixture(means: Any, y: Any) -> Any:
+        distances = ((y[..., None, :] - means[..., None, :, :]) ** 2).sum(-1)
+        logits = -0.5 * distances * ops.exp(-2 * p["log_sigma"]) - Y_DIM * p["log_sigma"]
+        return math.log(4 * math.pi) - ops.logsumexp(logits, -1)
+
+    def network(first: Any, y: Any) -> Any:
+        activate = getattr(ops, kind)
+        hidden = activate(y @ first[..., :Y_DIM, :] + first[..., Y_DIM:, :])
+        return activate(hidden @ p["second.weight"].T + p["second.bias"]) @ p["output.weight"][0]
+
+    return mixture if kind == "gmm" else network
+
+
+def to_jax(tensor: torch.Tensor) -> jax.Array:
+    """Copy a tensor."""
+    return jax.numpy.array(tensor.numpy(force=True))

@@ -1,0 +1,1 @@
+"""The methods that the randomized predictors are compared with."""

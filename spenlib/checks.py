@@ -1,0 +1,97 @@
+"""Argument checks, made once at the public boundary."""
+
+import functools
+import math
+import numbers
+from collections.abc import Collection
+
+import psutil
+import torch
+from torch import Tensor
+
+
+def check_count(name: str, value: object, minimum: int = 1) -> int:
+    """Return `value` if it is a whole number of at least `minimum`."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
+        raise ValueError(f"{name} must be a whole number of at least {minimum}, got {value!r}")
+    return int(value)
+
+
+def check_number(
+    name: str, value: object, low: float = -math.inf, high: float = math.inf, *, open: bool = False
+) -> float:
+    """Return `value` if it is a finite number from `low` to `high`, ends excluded if `open`."""
+    number = float(value) if isinstance(value, numbers.Real) else math.nan
+    if not (math.isfinite(number) and (low < number < high if open else low <= number <= high)):
+        limits = [f"{'above' if open else 'at least'} {low:g}"] if low > -math.inf else []
+        limits += [f"{'below' if open else 'at most'} {high:g}"] if high < math.inf else []
+        expected = f"a finite number {' and '.join(limits)}".strip()
+        raise ValueError(f"{name} must be {expected}, got {value!r}")
+    return number
+
+
+def check_positive(name: str, value: object) -> float:
+    """Return `value` if it is a finite number above zero."""
+    return check_number(name, value, 0, open=True)
+
+
+def check_choice(name: str, value: str, choices: Collection[str]) -> str:
+    """Return `value` if it is one of `choices`."""
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
+    return value
+
+
+def check_tensor(name: str, value: object, axes: str = "B, ...", *, floating: bool = True) -> None:
+    """Require a non-empty tensor with the named axes; a final ``...`` allows any more."""
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a torch.Tensor, got {type(value).__name__}")
+    more = axes.endswith("...")
+    needed = axes.count(",") + 1 - more
+    if value.ndim < needed or (value.ndim > needed and not more) or 0 in value.shape[:needed]:
+        raise ValueError(
+            f"{name} must have shape ({axes}) with no empty axis, got {tuple(value.shape)}"
+        )
+    if floating and not value.is_floating_point():
+        raise TypeError(f"{name} must have a floating-point dtype, got {value.dtype}")
+
+
+def check_items(bad: Tensor, problem: str) -> None:
+    """Raise `problem`, naming the first batch item where the mask `bad` (B, ...) is set."""
+    if not bad.is_meta and bad.any():
+        raise ValueError(f"{problem} in batch item {int(bad.nonzero()[0, 0])}")
+
+
+def check_finite(name: str, value: Tensor) -> None:
+    """Refuse NaN and infinity, naming the batch item."""
+    # A finite sum clears the whole tensor in one pass.
+    if not value.is_meta and not math.isfinite(value.detach().sum()):
+        check_items(~value.isfinite(), f"{name} must be finite, but holds NaN or infinity")
+
+
+@functools.cache
+def _capacity(device: torch.device) -> float:
+    if device.type == "cuda":
+        return float(torch.cuda.get_device_properties(device).total_memory)
+    return math.inf if device.type == "meta" else float(psutil.virtual_memory().total)
+
+
+def check_fits(what: str, size: int, device: torch.device | str = "cpu") -> None:
+    """Refuse work that needs `size` bytes at once, if the device does not have that many."""
+    capacity = _capacity(torch.device(device))
+    if size > capacity:
+        raise MemoryError(
+            f"{what} would need at least {size / 1e9:,.0f} GB, "
+            f"but device '{device}' has {capacity / 1e9:,.0f} GB"
+        )
+
+
+def check_device(name: str | torch.device) -> torch.device:
+    """Return the named device if this machine has it."""
+    try:
+        device = torch.device(name)
+        torch.empty(0, device=device)
+    except (RuntimeError, AssertionError, ImportError) as error:
+        reason = str(error).splitlines()[0][:120]
+        raise ValueError(f"device '{name}' is not available ({reason}); use 'cpu'") from None
+    return device

@@ -1,0 +1,1 @@
+"""Energies over continuous outputs, and the ways to descend, sample and fit them."""

@@ -1,0 +1,130 @@
+"""An energy with its input held fixed. The only place that chooses how to differentiate one."""
+
+import warnings
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from spenlib.checks import check_tensor
+
+Energy = Callable[[Tensor, Tensor], Tensor]
+"""Maps x (B, ...) and y (B, K, D) to energies (B, K). Lower is better."""
+
+
+class Landscape(NamedTuple):
+    """The energy of a batch of inputs, as a function of y (B, K, D) alone.
+
+    Attributes:
+        energy: Maps y to (B, K).
+        gradient: Maps y to the energy's gradient, (B, K, D).
+        expansion: Optional. Maps y to the gradient and the detached Hessian, (B, K, D, D).
+    """
+
+    energy: Callable[[Tensor], Tensor]
+    gradient: Callable[[Tensor], Tensor]
+    expansion: Callable[[Tensor], tuple[Tensor, Tensor]] | None = None
+
+
+class ClosedFormEnergy(nn.Module):
+    """An energy that does its work on x once and knows its own gradient in y.
+
+    A subclass defines :meth:`condition`. It must be deterministic and treat the K outputs
+    independently.
+
+    Args:
+        y_dim: The size D of an output.
+    """
+
+    def __init__(self, y_dim: int) -> None:
+        super().__init__()
+        self.y_dim = y_dim
+
+    def condition(self, x: Tensor) -> Landscape:
+        """Do the work that depends on x alone."""
+        raise NotImplementedError
+
+    def forward(self, x: Tensor, y: Tensor) -> Tensor:
+        """Return the energies (B, K) of outputs y (B, K, D) for inputs x (B, ...)."""
+        _check_pair(x, y, self.y_dim)
+        return self.condition(x).energy(y)
+
+
+def _check_pair(x: Tensor, y: Tensor, y_dim: int | None = None) -> None:
+    check_tensor("x", x, floating=False)
+    check_tensor("y", y, "B, K, D")
+    if len(x) != len(y):
+        raise ValueError(f"x has {len(x)} batch items but y has {len(y)}")
+    if y_dim not in (None, y.shape[-1]):
+        raise ValueError(f"the energy has y_dim={y_dim}, but y has shape {tuple(y.shape)}")
+
+
+def has_closed_form(energy: Energy) -> bool:
+    """Say whether calling `energy` is the same as using its closed form."""
+    return (
+        isinstance(energy, ClosedFormEnergy)
+        and type(energy).forward is ClosedFormEnergy.forward
+        and not (energy._forward_hooks or energy._forward_pre_hooks)
+    )
+
+
+def landscape_of(energy: Energy, x: Tensor, y: Tensor) -> Landscape:
+    """Fix the input of any energy, for outputs shaped like `y`.
+
+    The gradient works in every grad mode, and keeps a graph only where grad is enabled.
+    """
+    if isinstance(energy, ClosedFormEnergy) and has_closed_form(energy):
+        _check_pair(x, y, energy.y_dim)
+        return energy.condition(x)
+    _check_pair(x, y)
+    if x.is_inference():
+        with torch.inference_mode(False):
+            x = x.clone()
+
+    def value(y: Tensor) -> Tensor:
+        energies = energy(x, y)
+        if not isinstance(energies, Tensor) or energies.shape != y.shape[:2]:
+            came = tuple(energies.shape) if isinstance(energies, Tensor) else type(energies)
+            raise ValueError(
+                f"the energy must return shape (B, K) = {tuple(y.shape[:2])} for y of shape "
+                f"{tuple(y.shape)}, got {came}"
+            )
+        return energies
+
+    def gradient(y: Tensor) -> Tensor:
+        keep_graph = torch.is_grad_enabled()
+        with torch.inference_mode(False), torch.enable_grad():
+            if not (keep_graph and y.requires_grad):
+                y = y.detach().clone().requires_grad_()
+            total, slope = value(y).sum(), None
+            if total.requires_grad:
+                (slope,) = torch.autograd.grad(total, y, create_graph=keep_graph, allow_unused=True)
+        if slope is None:
+            raise ValueError("the energy has no gradient in y: it detaches y or does not use it")
+        return slope
+
+    return Landscape(value, gradient)
+
+
+def check_curvature(landscape: Landscape, y: Tensor) -> None:
+    """Say what is wrong if the energy cannot be trained through its own gradient near `y`."""
+    y = y.detach().requires_grad_()
+    slope = landscape.gradient(y)
+    if y.is_meta or not slope.requires_grad:
+        return
+    try:
+        (curvature,) = torch.autograd.grad(
+            slope, y, slope.detach(), retain_graph=True, materialize_grads=True
+        )
+    except NotImplementedError as error:
+        raise ValueError(
+            f"end-to-end training needs the energy's second derivative in y, but {error} Write "
+            "that operation from simpler ones; for torch.cdist, subtract, square and sum."
+        ) from None
+    if not curvature.any() and not torch.equal(slope, landscape.gradient(y.detach() + 0.5)):
+        warnings.warn(
+            "the energy is piecewise linear in y, as with ReLU, so end-to-end training cannot "
+            "move its kinks. Use a smooth activation such as softplus.",
+            stacklevel=2,
+        )

@@ -1,0 +1,152 @@
+"""Ways down a landscape. Each yields its iterates, so that a caller keeps only what it needs."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Generator, Tensor, nn
+
+from spenlib.checks import check_count, check_fits, check_number, check_positive
+from spenlib.continuous.integrator import PhasePoint, leapfrog
+from spenlib.continuous.landscape import Landscape
+from spenlib.randomness import normal
+
+
+def _log_parameter(name: str, value: float, steps: int) -> nn.Parameter:
+    """One positive, trainable number a step, stored as its logarithm."""
+    check_fits(f"steps={steps}", 4 * check_count("steps", steps))
+    return nn.Parameter(torch.full((steps,), math.log(check_positive(name, value))))
+
+
+class GradientDescent(nn.Module):
+    r"""Unrolled gradient descent with a learned step size :math:`\eta_t` for each step.
+
+    .. math:: v_t = \beta v_{t-1} + \nabla E(y_{t-1}), \qquad y_t = y_{t-1} - \eta_t v_t
+
+    Args:
+        steps: The number of steps.
+        step_size: The initial value of every :math:`\eta_t`.
+        momentum: :math:`\beta`, from 0 to 1.
+    """
+
+    def __init__(self, steps: int = 10, *, step_size: float = 0.05, momentum: float = 0.0) -> None:
+        super().__init__()
+        self.log_step_sizes = _log_parameter("step_size", step_size, steps)
+        self.momentum = check_number("momentum", momentum, 0, 1)
+
+    def forward(
+        self, landscape: Landscape, y: Tensor, generator: Generator | None = None
+    ) -> Iterator[Tensor]:
+        """Yield the point after each step."""
+        velocity = None
+        for step_size in self.log_step_sizes.exp().to(y).unbind():
+            gradient = landscape.gradient(y)
+            if self.momentum and velocity is not None:
+                gradient = gradient.add(velocity, alpha=self.momentum)
+            velocity = gradient
+            y = torch.addcmul(y, velocity, step_size, value=-1)
+            yield y
+
+
+class Langevin(nn.Module):
+    r"""Unrolled Langevin dynamics, with a learned step size and temperature for each step.
+
+    .. math:: y_t = y_{t-1} - \eta_t \nabla E(y_{t-1}) + \sqrt{2 \eta_t \tau_t}\, \xi_t,
+        \qquad \xi_t \sim N(0, I)
+
+    Args:
+        steps: The number of steps.
+        step_size: The initial value of every :math:`\eta_t`.
+        temperature: The initial value of every :math:`\tau_t`. At 1, many small steps sample
+            the Gibbs distribution of the energy.
+    """
+
+    def __init__(
+        self, steps: int = 10, *, step_size: float = 0.05, temperature: float = 0.001
+    ) -> None:
+        super().__init__()
+        self.log_step_sizes = _log_parameter("step_size", step_size, steps)
+        self.log_temperatures = _log_parameter("temperature", temperature, steps)
+
+    def forward(
+        self, landscape: Landscape, y: Tensor, generator: Generator | None = None
+    ) -> Iterator[Tensor]:
+        """Yield the point after each step."""
+        spreads = 2**0.5 * ((self.log_step_sizes + self.log_temperatures) / 2).exp()
+        for step_size, spread in zip(self.log_step_sizes.exp().to(y), spreads.to(y), strict=True):
+            y = torch.addcmul(y, landscape.gradient(y), step_size, value=-1)
+            y = torch.addcmul(y, normal(y.shape, y, generator), spread)
+            yield y
+
+
+class Leapfrog(nn.Module):
+    r"""Unrolled Hamiltonian Monte Carlo without the accept step.
+
+    Each trajectory draws a momentum from :math:`N(0, \tau I)` and follows it with the leapfrog
+    integrator. Its step size and temperature :math:`\tau` are learned.
+
+    Args:
+        steps: The number of trajectories.
+        leapfrog_steps: The number of leapfrog steps in each.
+        step_size: The initial leapfrog step size.
+        temperature: The initial :math:`\tau`. At 1 this is HMC's own proposal.
+    """
+
+    def __init__(
+        self,
+        steps: int = 5,
+        *,
+        leapfrog_steps: int = 2,
+        step_size: float = 0.2,
+        temperature: float = 0.001,
+    ) -> None:
+        super().__init__()
+        self.log_step_sizes = _log_parameter("step_size", step_size, steps)
+        self.log_temperatures = _log_parameter("temperature", temperature, steps)
+        self.leapfrog_steps = check_count("leapfrog_steps", leapfrog_steps)
+
+    def forward(
+        self, landscape: Landscape, y: Tensor, generator: Generator | None = None
+    ) -> Iterator[Tensor]:
+        """Yield the point after each trajectory."""
+        gradient, spreads = landscape.gradient(y), (self.log_temperatures / 2).exp()
+        for step_size, spread in zip(self.log_step_sizes.exp().to(y), spreads.to(y), strict=True):
+            state = PhasePoint(y, spread * normal(y.shape, y, generator), gradient)
+            y, _, gradient = leapfrog(landscape.gradient, state, step_size, self.leapfrog_steps)
+            yield y
+
+
+class LineSearch(nn.Module):
+    """Descent with backtracking line search, for test time. It has nothing to learn.
+
+    Each start keeps its own step size. A trial that lowers the energy by a quarter of what the
+    slope promises (Armijo's rule) is taken, and the step size grows by half. Otherwise the start
+    stays and its step size halves. No start waits for another, and no energy ever rises.
+
+    Args:
+        steps: The number of trials.
+        step_size: The first step size tried.
+    """
+
+    def __init__(self, steps: int = 50, *, step_size: float = 0.01) -> None:
+        super().__init__()
+        self.steps = check_count("steps", steps)
+        self.step_size = check_positive("step_size", step_size)
+
+    @torch.no_grad()
+    def forward(
+        self, landscape: Landscape, y: Tensor, generator: Generator | None = None
+    ) -> Iterator[Tensor]:
+        """Yield the point after each trial."""
+        energy = landscape.energy(y)[..., None]
+        step_size = torch.full_like(energy, self.step_size)
+        for _ in range(self.steps):
+            gradient = landscape.gradient(y)
+            trial = y - step_size * gradient
+            trial_energy = landscape.energy(trial)[..., None]
+            promised = step_size * gradient.square().sum(-1, keepdim=True)
+            # Reject on NaN: a comparison with NaN is false.
+            taken = trial_energy < energy - promised / 4
+            y, energy = trial.where(taken, y), trial_energy.where(taken, energy)
+            step_size = torch.where(taken, step_size * 1.5, step_size / 2)
+            yield y

@@ -1,0 +1,131 @@
+"""The randomized SPEN: K starts, an energy, and an optimizer that is trained with it."""
+
+from collections import deque
+from typing import Any
+
+import torch
+from torch import Generator, Tensor, nn
+
+from spenlib.checks import check_fits, check_tensor
+from spenlib.continuous.domains import Box, Simplex
+from spenlib.continuous.landscape import (
+    Energy,
+    Landscape,
+    check_curvature,
+    has_closed_form,
+    landscape_of,
+)
+from spenlib.continuous.optimizers import GradientDescent, LineSearch
+from spenlib.continuous.replay import linearised
+from spenlib.oracle import Cost, as_targets, cost_table, oracle_cost, squared_distance
+
+
+class RandomizedSPEN(nn.Module):
+    """Predicts a set by descending an energy from K starts (Belanger and McCallum, 2017).
+
+    Args:
+        energy: Any callable from x (B, ...) and y (B, K, D) to energies (B, K). If it is a
+            module, its parameters are trained.
+        starts: :class:`UniformStarts`, :class:`StratifiedStarts` or :class:`LearnedStarts`.
+        optimizer: :class:`GradientDescent` (the default), :class:`Langevin`, :class:`Leapfrog`
+            or :class:`LineSearch`.
+        domain: A :class:`Box` or :class:`Simplex` that holds every iterate; the optimizer then
+            moves logits. For discrete labels, ``domain.round`` turns predictions into labels.
+        encoder: A module run once on x, whose output the energy sees in place of x.
+    """
+
+    def __init__(
+        self,
+        energy: Energy,
+        starts: nn.Module,
+        optimizer: nn.Module | None = None,
+        *,
+        domain: Box | Simplex | None = None,
+        encoder: nn.Module | None = None,
+    ) -> None:
+        super().__init__()
+        self.energy, self.starts, self.domain, self.encoder = energy, starts, domain, encoder
+        self.optimizer = GradientDescent() if optimizer is None else optimizer
+        self._curvature_checked = False
+
+    def _prepare(self, x: Tensor, generator: Generator | None) -> tuple[Landscape, Tensor]:
+        """Return the landscape and the starts, in the coordinates that the optimizer moves."""
+        check_tensor("x", x, floating=False)
+        if self.encoder is not None:
+            x = self.encoder(x)
+        start = self.starts(x, generator=generator)
+        width = getattr(self.energy, "hidden", 1)
+        size = start.shape[:2].numel() * width * start.itemsize
+        check_fits(f"starts of shape {tuple(start.shape)} at width {width}", size, start.device)
+        landscape = landscape_of(self.energy, x, start)
+        unrolled = torch.is_grad_enabled() and not isinstance(self.optimizer, LineSearch)
+        if unrolled and not self._curvature_checked:
+            check_curvature(landscape, start)
+            self._curvature_checked = True
+        if self.domain is None:
+            return landscape, start
+        self.domain.check_dim(start.shape[-1])
+        return self.domain.pull_back(landscape, start), self.domain.unconstrain(start)
+
+    def _output(self, y: Tensor) -> Tensor:
+        return y if self.domain is None else self.domain.constrain(y)
+
+    def _descend(self, landscape: Landscape, start: Tensor, generator: Generator | None) -> Tensor:
+        return self._output(deque(self.optimizer(landscape, start, generator), maxlen=1)[0])
+
+    def forward(
+        self, x: Tensor, *, generator: Generator | None = None, trajectory: bool = False
+    ) -> Tensor:
+        """Predict K outputs for each input. In eval mode no graph is kept.
+
+        Returns:
+            Predictions (B, K, D) or, with `trajectory`, the starts and every iterate,
+            (steps + 1, B, K, D).
+        """
+        with torch.set_grad_enabled(self.training and torch.is_grad_enabled()):
+            landscape, start = self._prepare(x, generator)
+            if trajectory:
+                path = [start, *self.optimizer(landscape, start, generator)]
+                return self._output(torch.stack(path))
+            return self._descend(landscape, start, generator)
+
+    def loss(
+        self,
+        x: Tensor,
+        y: Tensor,
+        *,
+        generator: Generator | None = None,
+        cost: Cost = squared_distance,
+        **options: Any,
+    ) -> Tensor:
+        """Return the Oracle-K cost of one set of predictions for each input.
+
+        Args:
+            x: Inputs, (B, ...).
+            y: Targets, (B, D) or (B, M, D).
+            generator: The source of the starts and of any other noise.
+            cost: The cost of one prediction.
+            **options: The training aids of :func:`oracle_cost`.
+        """
+        landscape, start = self._prepare(x, generator)
+        y = as_targets(y, start)
+        # Only the winning starts affect the gradient. Find them without a graph, then run them
+        # again with one. That needs an energy and optimizer that are known to repeat themselves.
+        if (
+            torch.is_grad_enabled()
+            and 2 * y.shape[1] <= start.shape[1]
+            and not any(options.values())
+            and type(self.optimizer) is GradientDescent
+            and has_closed_form(self.energy)
+        ):
+            with torch.inference_mode():
+                path = [start, *self.optimizer(landscape, start)]
+            with torch.no_grad():
+                winners = cost_table(self._output(path.pop()), y, cost).argmin(-1)
+            items = torch.arange(len(y), device=y.device)[:, None]
+            start = start[items, winners]
+            if landscape.expansion is not None:
+                visited = torch.stack(path, 2).detach()[items, winners]
+                landscape = Landscape(landscape.energy, linearised(landscape.expansion, visited))
+                start, y = start.flatten(0, 1)[:, None], y.flatten(0, 1)
+        return oracle_cost(self._descend(landscape, start, generator), y, cost=cost, **options)

@@ -1,0 +1,109 @@
+"""Where the K descents begin: independently, one to a cell, or at learned points."""
+
+import torch
+from torch import Generator, Tensor, nn
+
+from spenlib.checks import check_count, check_fits
+from spenlib.continuous.domains import Region, region_for
+from spenlib.randomness import uniform
+
+
+class Starts(nn.Module):
+    """Maps inputs (B, ...) to K starting points each, (B, K, D).
+
+    Args:
+        k: The number of predictions.
+        dim: The size D of an output.
+        region: A :class:`Box`, or a :class:`Gaussian` for unbounded outputs. The unit box by
+            default.
+    """
+
+    def __init__(self, k: int, dim: int, *, region: Region | None = None) -> None:
+        super().__init__()
+        self.k, self.dim = check_count("k", k), check_count("dim", dim)
+        check_fits(f"k={k} starts of size {dim}", 4 * self.k * self.dim)
+        self.region = region_for(region, dim)
+
+    def _shape(self, x: Tensor) -> tuple[int, int, int]:
+        size = 4 * len(x) * self.k * self.dim
+        check_fits(f"{len(x)} inputs with k={self.k} starts each", size, x.device)
+        return len(x), self.k, self.dim
+
+    def _unit(self, x: Tensor, generator: Generator | None) -> Tensor:
+        like = x if x.is_floating_point() else torch.empty(0, device=x.device)
+        return uniform(self._shape(x), like, generator)
+
+
+class UniformStarts(Starts):
+    """K independent draws from the region: the starts of Belanger and McCallum (2017)."""
+
+    def forward(self, x: Tensor, *, generator: Generator | None = None) -> Tensor:
+        """Draw starts (B, K, D)."""
+        return self.region.from_unit(self._unit(x, generator))
+
+
+def _cells(k: int, dim: int) -> tuple[Tensor, Tensor]:
+    """Cut the unit cube into k boxes of equal volume. Returns their corners and sides, (k, D)."""
+    corner, side = torch.zeros(k, dim), torch.ones(k, dim)
+    index = torch.arange(k)
+    rank, count = index, torch.full((k,), k)
+    # Every cell follows its own branch of the bisection, always across the longest side.
+    for _ in range((k - 1).bit_length()):
+        axis, lower = side.argmax(1), count // 2
+        upper = rank >= lower
+        part = torch.where(upper, count - lower, lower)
+        corner[index, axis] += upper * side[index, axis] * lower / count
+        side[index, axis] *= part / count
+        rank, count = rank - upper * lower, part
+    return corner, side
+
+
+class StratifiedStarts(Starts):
+    """One random start in each of K fixed cells of equal probability.
+
+    K cells can divide only about log2(K) axes. Along each of the others, the starts take one of
+    K slices each, in a random order (a Latin hypercube). Together they cover the region
+    uniformly.
+    """
+
+    corner: Tensor
+    side: Tensor
+
+    def __init__(self, k: int, dim: int, *, region: Region | None = None) -> None:
+        super().__init__(k, dim, region=region)
+        corner, side = _cells(k, dim)
+        self.divided = int((side < 1).any(0).sum())
+        self.register_buffer("corner", corner)
+        self.register_buffer("side", side)
+
+    def forward(self, x: Tensor, *, generator: Generator | None = None) -> Tensor:
+        """Draw starts (B, K, D); start k always lies in cell k."""
+        unit = self._unit(x, generator)
+        unit = torch.addcmul(self.corner.to(unit), unit, self.side.to(unit))
+        if self.divided < self.dim:
+            rest = unit[..., self.divided :]
+            rest.add_(uniform(rest.shape, rest, generator).argsort(1)).div_(self.k)
+        return self.region.from_unit(unit)
+
+
+class LearnedStarts(Starts):
+    """K trainable starts, shared by all inputs, which makes the predictor deterministic.
+
+    They begin as one draw of :class:`StratifiedStarts`, made with `generator`.
+    """
+
+    def __init__(
+        self,
+        k: int,
+        dim: int,
+        *,
+        region: Region | None = None,
+        generator: Generator | None = None,
+    ) -> None:
+        super().__init__(k, dim, region=region)
+        spread = StratifiedStarts(k, dim, region=region)
+        self.points = nn.Parameter(spread(torch.empty(1), generator=generator)[0])
+
+    def forward(self, x: Tensor, *, generator: Generator | None = None) -> Tensor:
+        """Return the starts, repeated for every input, (B, K, D)."""
+        return self.points.to(x.dtype if x.is_floating_point() else None).expand(self._shape(x))

@@ -1,0 +1,152 @@
+"""Pedestrian tracks: the ETH/UCY benchmark, and generated paths that fork."""
+
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Generator, Tensor
+
+from spenlib.checks import check_choice, check_count, check_fits
+from spenlib.datasets.download import Folder, locate
+from spenlib.randomness import normal, uniform
+
+OBSERVED, PREDICTED, NEIGHBOURS = 8, 12, 6
+SCENES = ("eth", "hotel", "univ", "zara1", "zara2")
+_SOURCE = (
+    "https://raw.githubusercontent.com/InhwanBae/EigenTrajectory/"
+    "f2f8fc3fa58721a83c60bb407319c6cecd154dfc/datasets/raw/all_data/"
+)
+# For each file: the scene that it tests, its first validation frame, and its SHA-256.
+_FILES = {
+    "biwi_eth.txt": (
+        "eth", 10240, "cf8d3fd342a15f409ebc2a1fc76b91a0f06390bd21f1e11410f3859331ab082b"),
+    "biwi_hotel.txt": (
+        "hotel", 14400, "9caa771bb9153d6b809dd0916b6f86761b641e6bbb15e766c1de3133fbbb7fcf"),
+    "students001.txt": (
+        "univ", 3550, "a6d87f278d94136fe39b8be91555487a29ac77259ae403b9dba2d5c18caf7b5b"),
+    "students003.txt": (
+        "univ", 4320, "e25798b660634330aa89f8bb259425de720e84d0873902726c1d1f4ccff21d6c"),
+    "crowds_zara01.txt": (
+        "zara1", 7110, "1147a1962a09abfb86f28c6cddcac862e095a0cf129b3016385b69eacdd09d85"),
+    "crowds_zara02.txt": (
+        "zara2", 8420, "8a649d0f8c9ae75c87c4d23a85f892786b0aa30266e996c7be03e69dafff22ff"),
+    "crowds_zara03.txt": (
+        None, 6030, "16b3e899932c4baacd07f45013d5b921f90bc5a29eb2b0fe42f4d7c904ac3108"),
+    "uni_examples.txt": (
+        None, 5940, "61f432c0ab3070ed0ef150fbeabcd7baf839cab5495a46e6105bd747f0a092a7"),
+}  # fmt: skip
+
+
+class Tracks(NamedTuple):
+    """N walkers, with positions in metres every 0.4 s.
+
+    Attributes:
+        past: The observed positions, (N, 8, 2).
+        future: The positions to predict, (N, 12, 2).
+        neighbours: The observed positions of the six nearest other walkers, (N, 6, 8, 2).
+        present: Which of those six exist, (N, 6).
+        recording: The index of the file that each track came from, (N,).
+    """
+
+    past: Tensor
+    future: Tensor
+    neighbours: Tensor
+    present: Tensor
+    recording: Tensor
+
+
+def _join(parts: list[Tracks]) -> Tracks:
+    return Tracks(*(torch.cat(field) for field in zip(*parts, strict=True)))
+
+
+def _read_rows(path: Path) -> np.ndarray:
+    """Read lines of frame, pedestrian, x and y."""
+    try:
+        rows = np.loadtxt(path, encoding="utf-8-sig", ndmin=2)
+    except ValueError as error:
+        raise ValueError(
+            f"{path} is truncated or not four numbers a line (frame, pedestrian, x, y): "
+            f"{str(error).split(';')[0]}"
+        ) from None
+    if rows.shape[1] != 4 or not np.isfinite(rows).all():
+        raise ValueError(f"{path} must hold four finite numbers a line: frame, pedestrian, x, y")
+    keys, counts = np.unique(rows[:, :2], axis=0, return_counts=True)
+    if counts.max() > 1:
+        frame, walker = keys[counts.argmax()]
+        raise ValueError(f"{path} lists pedestrian {walker:g} twice in frame {frame:g}")
+    return rows
+
+
+def _windows(rows: np.ndarray, recording: int) -> Tracks:
+    """Cut out every run of 20 frames that holds at least two complete pedestrians."""
+    frames, frame = np.unique(rows[:, 0], return_inverse=True)
+    walkers, walker = np.unique(rows[:, 1], return_inverse=True)
+    check_fits("a table of every pedestrian in every frame", 8 * len(frames) * len(walkers))
+    table = np.full((len(walkers), len(frames), 2), np.nan, np.float32)
+    table[walker, frame] = rows[:, 2:]
+    seen, length = ~np.isnan(table[..., 0]), OBSERVED + PREDICTED
+    paths, groups = [table[:0, :0].reshape(0, length, 2)], []
+    for first in range(len(frames) - length + 1):
+        complete = np.flatnonzero(seen[:, first : first + length].all(1))
+        if len(complete) < 2:
+            continue
+        # Who counts as a neighbour depends on the observed frames alone, never on the future.
+        observed = np.flatnonzero(seen[:, first : first + OBSERVED].all(1))
+        others = np.full((len(observed) + NEIGHBOURS, OBSERVED, 2), np.nan, np.float32)
+        others[: len(observed)] = table[observed, first : first + OBSERVED]
+        paths.append(table[complete, first : first + length])
+        distance = np.square(paths[-1][:, None, OBSERVED - 1] - others[:, -1]).sum(-1)
+        distance[np.arange(len(complete)), np.searchsorted(observed, complete)] = -1
+        groups.append(others[distance.argsort(1, kind="stable")[:, 1 : NEIGHBOURS + 1]])
+    path = torch.from_numpy(np.concatenate(paths))
+    near = torch.from_numpy(np.concatenate(groups or [path])).view(-1, NEIGHBOURS, OBSERVED, 2)
+    past, future = path.split([OBSERVED, PREDICTED], 1)
+    origin = torch.full((len(path),), recording)
+    return Tracks(past, future, near.nan_to_num(), near[..., 0, 0].isfinite(), origin)
+
+
+def read_tracks(path: str | os.PathLike[str]) -> Tracks:
+    """Read one file with a line for each frame, pedestrian, x and y, separated by white space."""
+    return _windows(_read_rows(Path(path)), 0)
+
+
+def load_eth_ucy(scene: str, folder: Folder = None) -> tuple[Tracks, Tracks, Tracks]:
+    """Load training, validation and test tracks, leaving one scene out.
+
+    The data were recorded and annotated by Pellegrini et al. (ETH) and Lerner et al. (UCY).
+
+    Args:
+        scene: The test scene: eth, hotel, univ, zara1 or zara2.
+        folder: A folder with the eight text files. By default they are downloaded to the user's
+            cache and checked.
+    """
+    check_choice("scene", scene, SCENES)
+    train, validation, test = [], [], []
+    for index, (name, (tested, boundary, sha256)) in enumerate(_FILES.items()):
+        path = locate(folder, name, _SOURCE, sha256, "eth-ucy")
+        rows = _read_rows(path)
+        if rows[:, 0].max() < boundary:
+            raise ValueError(f"{path} is truncated: it ends before frame {boundary}")
+        if tested == scene:
+            test.append(_windows(rows, index))
+        else:
+            train.append(_windows(rows[rows[:, 0] < boundary], index))
+            validation.append(_windows(rows[rows[:, 0] >= boundary], index))
+    return _join(train), _join(validation), _join(test)
+
+
+def forking_paths(count: int, *, generator: Generator | None = None) -> Tracks:
+    """Generate lone walkers who go straight, then at random turn left, turn right or keep on."""
+    length, like = OBSERVED + PREDICTED, torch.empty(0)
+    check_fits(f"{count} paths", 600 * check_count("count", count))
+    heading, speed, choice, when = uniform((4, count, 1), like, generator)
+    turn = (3 * choice).floor() - 1
+    turned = ((torch.arange(length) - OBSERVED - 3 * when) / 4).clamp(0, 1)
+    drift = 0.02 * normal((count, length), like, generator).cumsum(1)
+    angle = 2 * torch.pi * heading + turn * turned * torch.pi / 3 + drift
+    path = torch.view_as_real(torch.polar((0.3 + 0.3 * speed).expand_as(angle), angle).cumsum(1))
+    past, future = path.split([OBSERVED, PREDICTED], 1)
+    nobody = torch.zeros(count, NEIGHBOURS, OBSERVED, 2)
+    return Tracks(past, future, nobody, nobody[..., 0, 0].bool(), torch.zeros(count).long())

@@ -1,0 +1,1 @@
+"""Discrete structures, and direct loss minimization through their argmax."""

@@ -1,0 +1,92 @@
+"""The randomly perturbed predictor, and a network for the scale of its noise."""
+
+import math
+
+import torch
+from torch import Generator, Tensor, nn
+from torch.nn import functional
+
+from spenlib.checks import check_count, check_fits, check_items, check_number, check_positive
+from spenlib.discrete.structure import Argmax, Structure, as_structure
+from spenlib.randomness import gumbel, layer
+
+
+def perturb(
+    scores: Tensor,
+    structure: Structure,
+    sigma: float | Tensor,
+    samples: int,
+    generator: Generator | None,
+    out_sets: int = 1,
+) -> tuple[Tensor, Tensor | None]:
+    """Add scaled Gumbel noise to checked scores, in at least single precision.
+
+    Returns:
+        A tensor (out_sets, S, B, ...) whose first entry is ``scores + sigma * noise``, and the
+        noise (S, B, ...). When `sigma` is the number 0, S is 1 and there is no noise.
+    """
+    scores = scores.detach().to(torch.promote_types(scores.dtype, torch.float32))
+    check_count("samples", samples)
+    if not isinstance(sigma, Tensor) and check_number("sigma", sigma, 0) == 0:
+        return scores.repeat(out_sets, 1, *[1] * scores.ndim), None
+    size = (2 * out_sets + 1) * samples * scores.numel() * scores.itemsize
+    check_fits(f"samples={samples} of scores shaped {tuple(scores.shape)}", size, scores.device)
+    noise = structure.mask_noise(gumbel((samples, *scores.shape), scores, generator))
+    perturbed = scores.new_empty(out_sets, *noise.shape)
+    if isinstance(sigma, Tensor):
+        if sigma.shape not in ((), scores.shape[:1]):
+            raise ValueError(
+                f"sigma must be a number or have shape ({len(scores)},), got {tuple(sigma.shape)}"
+            )
+        scale = sigma.detach().to(scores).view(-1, *[1] * (scores.ndim - 1))
+        check_items(~((scale >= 0) & (scale < math.inf)), "sigma is negative or not finite")
+        torch.addcmul(scores, noise, scale, out=perturbed[0])
+    else:
+        torch.add(scores, noise, alpha=float(sigma), out=perturbed[0])
+    return perturbed, noise
+
+
+def sample_perturbed(
+    scores: Tensor,
+    structure: Structure | Argmax,
+    sigma: float | Tensor = 1.0,
+    samples: int = 1,
+    *,
+    generator: Generator | None = None,
+) -> Tensor:
+    r"""Draw :math:`\arg\max_y \langle \mu + \sigma\gamma, y \rangle` with Gumbel noise.
+
+    Args:
+        scores: :math:`\mu`, (B, ...).
+        structure: A structure or an argmax function.
+        sigma: A number or a (B,) tensor. At 0 this is prediction without noise.
+        samples: The number of draws S.
+        generator: The source of the noise.
+
+    Returns:
+        0/1 structures, (S, B, ...).
+    """
+    structure = as_structure(structure)
+    structure.check(scores)
+    perturbed, _ = perturb(scores, structure, sigma, samples, generator)
+    return structure.solve(perturbed[0]).to(scores.dtype).expand(samples, *scores.shape)
+
+
+class NoiseScale(nn.Module):
+    r"""A learned noise level :math:`\sigma(x) = \mathrm{softplus}(w^\top x + b)`, one an input.
+
+    Args:
+        features: The size of x.
+        initial: The value of :math:`\sigma` for every input before training.
+    """
+
+    def __init__(self, features: int, *, initial: float = 1.0) -> None:
+        super().__init__()
+        check_positive("initial", initial)
+        self.linear = layer(nn.Linear, check_count("features", features), 1, generator=Generator())
+        nn.init.zeros_(self.linear.weight)
+        nn.init.constant_(self.linear.bias, initial + math.log(-math.expm1(-initial)))
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Map x (..., features) to (...)."""
+        return functional.softplus(self.linear(x))[..., 0]

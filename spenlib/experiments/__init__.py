@@ -1,0 +1,1 @@
+"""The recipes, floors and sweeps behind the book."""

@@ -1,0 +1,122 @@
+"""The Oracle-K cost, and other ways to judge and use a set of K predictions."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from spenlib.checks import check_fits, check_number, check_positive, check_tensor
+
+Cost = Callable[[Tensor, Tensor], Tensor]
+"""Maps predictions and targets, both (..., D), to one cost for each pair, (...)."""
+
+
+def squared_distance(predictions: Tensor, targets: Tensor) -> Tensor:
+    """Return the squared Euclidean distance along the last axis."""
+    difference = predictions - targets
+    # A product with ones sums a short last axis several times faster than `sum`.
+    return (difference * difference) @ difference.new_ones(difference.shape[-1])
+
+
+def as_targets(y: Tensor, predictions: Tensor) -> Tensor:
+    """Return `y` as (B, M, D), refusing any shape that would only match by broadcasting."""
+    check_tensor("y", y, floating=False)
+    batch, _, dim = predictions.shape
+    if y.ndim not in (2, 3) or len(y) != batch or y.shape[-1] != dim or y.numel() == 0:
+        raise ValueError(
+            f"y must have shape ({batch}, {dim}) or ({batch}, M, {dim}) to match predictions "
+            f"of shape {tuple(predictions.shape)}, got {tuple(y.shape)}"
+        )
+    return y[:, None] if y.ndim == 2 else y
+
+
+def cost_table(predictions: Tensor, y: Tensor, cost: Cost = squared_distance) -> Tensor:
+    """Return the cost of each of K predictions against each of M targets, (B, M, K)."""
+    check_tensor("predictions", predictions, "B, K, D")
+    pairs = torch.broadcast_tensors(predictions[:, None], as_targets(y, predictions)[:, :, None])
+    check_fits("the table of costs", pairs[0].numel() * predictions.itemsize, predictions.device)
+    table = cost(*pairs)
+    if table.shape != pairs[0].shape[:-1]:
+        raise ValueError(
+            f"cost must reduce the last axis only: from shape {tuple(pairs[0].shape)} "
+            f"it returned {tuple(table.shape)}"
+        )
+    return table
+
+
+def oracle_cost(
+    predictions: Tensor,
+    y: Tensor,
+    *,
+    cost: Cost = squared_distance,
+    relax: float = 0.0,
+    temperature: float = 0.0,
+    diversity: float = 0.0,
+    bandwidth: float = 1.0,
+) -> Tensor:
+    r"""Return the mean over targets of :math:`\min_k \Delta(y_k, y^*)`.
+
+    The last four arguments are aids to training; leave them out to evaluate.
+
+    Args:
+        predictions: K predictions for each input, (B, K, D).
+        y: One target (B, D) or several (B, M, D) for each input.
+        cost: The cost :math:`\Delta` of one prediction, from two (..., D) tensors to (...).
+        relax: The weight moved from the best prediction to the mean of all K, so that a
+            prediction that never wins still gets a gradient.
+        temperature: If positive, weights the K costs by ``softmax(-cost / temperature)``
+            in place of taking the least. Anneal it to zero.
+        diversity: The weight of a penalty on similar predictions: the mean over pairs of
+            ``exp(-squared distance / bandwidth**2)``.
+        bandwidth: The distance at which that penalty fades.
+    """
+    check_number("relax", relax, 0, 1)
+    check_number("temperature", temperature, 0)
+    check_number("diversity", diversity, 0)
+    table = cost_table(predictions, y, cost)
+    if temperature:
+        excess = (table - table.amin(-1, keepdim=True)).detach().double()
+        weights = (excess / -temperature).softmax(-1).to(table.dtype)
+        total = (weights * table).sum(-1).mean()
+    else:
+        # `min` sends the whole gradient to one of tied predictions, which pulls them apart.
+        total = table.min(-1).values.mean()
+    if relax:
+        total = torch.lerp(total, table.mean(), relax)
+    k = predictions.shape[1]
+    if diversity and k > 1:
+        distances = cost_table(predictions, predictions)
+        similarity = (distances / -(check_positive("bandwidth", bandwidth) ** 2)).exp()
+        total = total + diversity * (k * similarity.mean() - 1) / (k - 1)
+    return total
+
+
+def win_shares(predictions: Tensor, y: Tensor, *, cost: Cost = squared_distance) -> Tensor:
+    """Return the share of targets for which each of the K predictions is the closest, (K,)."""
+    winners = cost_table(predictions.detach(), y, cost).argmin(-1).flatten()
+    won = winners[:, None] == torch.arange(predictions.shape[1], device=winners.device)
+    return won.float().mean(0).to(predictions.dtype)
+
+
+def minimum_bayes_risk(
+    predictions: Tensor, *, weights: Tensor | None = None, cost: Cost = squared_distance
+) -> Tensor:
+    """Choose from each set the prediction with the least expected cost against the set.
+
+    Args:
+        predictions: (B, K, D).
+        weights: How likely each prediction is, (B, K). Equal by default.
+        cost: As in :func:`oracle_cost`.
+
+    Returns:
+        One answer for each input, (B, D).
+    """
+    table = cost_table(predictions, predictions, cost)
+    if weights is not None:
+        if weights.shape != predictions.shape[:2]:
+            raise ValueError(
+                f"weights must have shape {tuple(predictions.shape[:2])}, "
+                f"got {tuple(weights.shape)}"
+            )
+        table = table * weights[:, :, None]
+    return predictions.take_along_dim(table.sum(1).argmin(-1)[:, None, None], 1)[:, 0]
