@@ -1,0 +1,30 @@
+format: jb-book
+root: book/intro
+parts:
+  - caption: Randomized SPENs
+    chapters:
+      - file: notebooks/problem
+      - file: notebooks/figure1
+      - file: notebooks/figure2
+      - file: notebooks/table1
+      - file: notebooks/other_claims
+  - caption: Direct loss with learned noise
+    chapters:
+      - file: notebooks/theory
+      - file: notebooks/sorting
+      - file: notebooks/knn
+      - file: notebooks/learned_noise
+  - caption: Beyond the papers
+    chapters:
+      - file: notebooks/reaching_the_floor
+      - file: notebooks/diverse_discrete
+      - file: notebooks/own_data
+      - file: notebooks/pedestrians
+      - file: notebooks/speed
+  - caption: Reference
+    chapters:
+      - file: book/claims
+      - file: book/departures
+      - file: book/rerun
+      - file: book/api
+      - file: book/bibliography

@@ -1,0 +1,82 @@
+"""What every notebook needs: checked parameters, live and recorded runs, and verdicts.
+
+The runner sets three environment variables. SPENLIB_CACHE is a folder for finished runs,
+SPENLIB_SCHEDULER a Dask address, and SPENLIB_RECORD the folder where a full-scale run puts its rows.
+"""
+
+import difflib
+import os
+import time
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from spenlib import plots
+from spenlib.checks import check_device
+from spenlib.experiments import parameters, records
+from spenlib.experiments.sweeps import Trial, sweep
+
+
+class Chapter:
+    """One run of a notebook.
+
+    Args:
+        name: The notebook's name.
+        namespace: Its ``globals()``. The parameters there are checked and converted in place.
+    """
+
+    def __init__(self, name: str, namespace: dict[str, Any]) -> None:
+        default = parameters.defaults(name)
+        # Plain papermill injects a misspelt parameter as one more variable.
+        given = {
+            key: value
+            for key, value in namespace.items()
+            if key in default
+            or "chapter" not in namespace
+            and isinstance(value, int | float | str | list)
+            and difflib.get_close_matches(key, default)
+        }
+        self.parameters = parameters.convert(given, default)
+        namespace.update(self.parameters)
+        check_device(self.parameters["device"])
+        self.at_defaults = self.parameters == default
+        first = self.parameters["seed"]
+        self.seeds = range(first, first + self.parameters.get("seeds", 1))
+        self.output = Path(folder) if (folder := os.environ.get("SPENLIB_RECORD")) else None
+        plots.use_style()
+
+    def run(self, name: str, trial: Trial, settings: Iterable[Mapping[str, Any]]) -> pd.DataFrame:
+        """Run a sweep now. At full scale, its rows become the record called `name`."""
+        start = time.perf_counter()
+        rows = sweep(
+            trial,
+            [{**setting, "device": self.parameters["device"]} for setting in settings],
+            jobs=int(os.environ.get("SPENLIB_JOBS", -1)),
+            scheduler=os.environ.get("SPENLIB_SCHEDULER"),
+            cache=os.environ.get("SPENLIB_CACHE"),
+        )
+        if self.output and len(rows):
+            records.write(self.output, name, rows, self.parameters, time.perf_counter() - start)
+        return rows
+
+    def recorded(self, name: str) -> pd.DataFrame:
+        """Return the full-scale rows called `name`."""
+        fresh = self.output and (self.output / f"{name}.csv").exists()
+        return pd.read_csv(Path(self.output or "" if fresh else records.RECORDED) / f"{name}.csv")
+
+    def claim(self, text: str, holds: Any) -> None:
+        """Print a verdict. At the default parameters, a claim that fails is an error."""
+        if self.at_defaults and not holds:
+            raise AssertionError(f"This claim does not hold: {text}")
+        print(f"{'Holds' if holds else 'Does not hold at these parameters'}: {text}")
+
+    def agrees(
+        self, live: pd.DataFrame, name: str, by: list[str], value: str, margin: float
+    ) -> None:
+        """Claim that each live value is within `margin` of the range of its recorded seeds."""
+        spread = self.recorded(name).groupby(by)[value].agg(["min", "max"])
+        both = live.join(spread, on=by, how="inner")
+        inside = both[value].between(both["min"] - margin, both["max"] + margin)
+        self.claim("this run agrees with the recorded runs.", len(both) and inside.all())

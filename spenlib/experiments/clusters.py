@@ -1,0 +1,177 @@
+"""The models of Table 1 and their variants, on the two-cluster data."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Generator, Tensor, nn
+
+import spenlib as sl
+from spenlib.checks import check_choice, check_device
+from spenlib.datasets import ConditionalMixture
+from spenlib.experiments.floors import best_points_floor, independent_floor
+from spenlib.experiments.sweeps import Row
+from spenlib.randomness import seeded, uniform
+
+MIXTURE = ConditionalMixture()
+ENERGIES = ("GMM", "MLP", "concatenation")
+PREDICTORS = {"descent": sl.GradientDescent, "Langevin": sl.Langevin, "leapfrog": sl.Leapfrog}
+
+
+def held_out(split: str, device: str = "cpu") -> tuple[Tensor, Tensor]:
+    """Return the fixed "validation" (500) or "test" (4,000) inputs, with 25 targets each."""
+    inputs = 4000 if check_choice("split", split, ("validation", "test")) == "test" else 500
+    x, y = MIXTURE.sample(inputs, generator=seeded(10**6 + inputs))
+    return x.to(device), y.to(device)
+
+
+def floors(k: int = 8) -> Row:
+    """Return both floors for the test inputs."""
+    x, _ = held_out("test")
+    return {
+        "best points": best_points_floor(MIXTURE, x, k),
+        "independent draws": independent_floor(MIXTURE, x, k),
+    }
+
+
+def _energy(name: str, activation: str, sharpness: float, generator: Generator) -> nn.Module:
+    if check_choice("energy", name, ENERGIES) == "GMM":
+        return sl.GMMEnergy(5, 2, sigma=1.6 / sharpness, generator=generator)
+    kind = sl.HyperEnergy if name == "MLP" else sl.MLPEnergy
+    return kind(5, 2, 32, activation=activation, sharpness=sharpness, generator=generator)
+
+
+def _starts(name: str, k: int, generator: Generator) -> nn.Module:
+    if check_choice("starts", name, ("independent", "stratified", "learned")) == "learned":
+        return sl.LearnedStarts(k, 2, generator=generator)
+    return sl.UniformStarts(k, 2) if name == "independent" else sl.StratifiedStarts(k, 2)
+
+
+def fit(
+    method: str = "E2E",
+    energy: str = "MLP",
+    *,
+    k: int = 8,
+    starts: str = "independent",
+    predictor: str = "descent",
+    activation: str | None = None,
+    steps: int | None = None,
+    learning_rate: float = 0.01,
+    step_size: float | None = None,
+    sharpness: float = 8.0,
+    temperature: float = 0.0,
+    seed: int = 0,
+    device: str = "cpu",
+    progress: bool = False,
+) -> tuple[Any, sl.History]:
+    """Train one predictor on 2,000 inputs with 25 targets each.
+
+    Args:
+        method: "E2E", "SMLE", or "heads" for the K-head network.
+        energy: "GMM", "MLP" (the hypernetwork) or "concatenation".
+        k: The number of predictions.
+        starts: "independent", "stratified" or "learned".
+        predictor: For E2E: "descent", "Langevin" or "leapfrog".
+        activation: By default as in the paper: softplus for E2E, ReLU for SMLE.
+        steps: Updates, each on 32 inputs. By default 2,000, or 600 for SMLE, whose updates
+            take about three times as long.
+        learning_rate: Adam's peak rate.
+        step_size: The initial step size of the predictor (E2E) or of HMC (SMLE).
+        sharpness: How steep the energy starts. The GMM's initial sigma is 1.6 over this.
+        temperature: The start of the annealed Oracle-K cost, which reaches 0 half-way.
+        seed: Draws the training data, the weights and all noise.
+        device: Where to train.
+        progress: Whether to show a progress bar.
+
+    Returns:
+        A model that maps inputs to K predictions, and its training history.
+    """
+    check_choice("method", method, ("E2E", "SMLE", "heads"))
+    generator, where = seeded(seed), check_device(device)
+    x, y = (tensor.to(where) for tensor in MIXTURE.sample(generator=generator))
+    validation = held_out("validation", device)
+    activation = activation or ("relu" if method == "SMLE" else "softplus")
+    landscape, begin = _energy(energy, activation, sharpness, generator), _starts(starts, k, generator)
+    size: Row = {} if step_size is None else {"step_size": step_size}
+    options: Row = {
+        "steps": (600 if method == "SMLE" else 2000) if steps is None else steps,
+        "batch_size": 32,
+        "learning_rate": learning_rate,
+        "validate_every": 200,
+        "generator": generator,
+        "progress": progress,
+    }
+    model: nn.Module
+    if method == "SMLE":
+        model = sl.RandomizedSPEN(landscape, begin, sl.LineSearch()).to(where).eval()
+        chains = sl.UniformStarts(8, 2)(x, generator=generator)
+        learner = sl.StochasticMLE(landscape, chains, domain=sl.Box(), **size).to(where)
+        data = x, y, torch.arange(len(x), device=where)
+        return model, sl.train(learner, data, validation=lambda: cost(model, *validation), **options)
+    if method == "heads":
+        centres = y[:k, 0].cpu()
+        model = sl.KHeads(5, 2, k, centres=centres, generator=generator)
+    else:
+        optimizer = PREDICTORS[check_choice("predictor", predictor, PREDICTORS)](**size)
+        model = sl.RandomizedSPEN(landscape, begin, optimizer)
+    history = sl.train(
+        model.to(where),
+        (x, y),
+        validation=validation,
+        loss_options=lambda done: {"temperature": temperature * max(1 - 2 * done, 0)},
+        **options,
+    )
+    return model, history
+
+
+@torch.no_grad()
+def cost(model: nn.Module, x: Tensor, y: Tensor) -> float:
+    """Return the Oracle-K cost, with the same starts for every model."""
+    return float(sl.oracle_cost(model(x, generator=seeded(0)), y))
+
+
+def trial(**options: Any) -> Row:
+    """Train with the options of :func:`fit`, and return the validation and test costs."""
+    model, history = fit(**options)
+    test = held_out("test", options.get("device", "cpu"))
+    return {"validation": history.validation[history.best_step], "cost": cost(model, *test)}
+
+
+def random_setting(draw: int) -> Row:
+    """Return one log-uniform draw of the three settings that both methods have."""
+    ranges = {"learning_rate": (1e-3, 0.3), "step_size": (1e-3, 1.0), "sharpness": (1.0, 16.0)}
+    units = uniform((3,), torch.empty(0), seeded(draw)).tolist()
+    return {
+        name: float(f"{low * (high / low) ** unit:.2g}")
+        for (name, (low, high)), unit in zip(ranges.items(), units, strict=True)
+    }
+
+
+def tuning_trial(**options: Any) -> Row:
+    """Return the validation cost alone, which is infinite for a run that diverges."""
+    try:
+        _, history = fit(**options)
+    except FloatingPointError:
+        return {"validation": math.inf}
+    return {"validation": history.validation.get(history.best_step, math.inf)}
+
+
+def square(points: int = 100, device: str | torch.device = "cpu") -> Tensor:
+    """Return the centres of a grid of cells on the unit square, (points², 2), x varying fastest."""
+    axis = (torch.arange(points, device=device) + 0.5) / points
+    return torch.cartesian_prod(axis, axis).flip(1)
+
+
+@torch.no_grad()
+def count_minima(energy: nn.Module, x: Tensor) -> Tensor:
+    """Count each input's local minima, as grid cells lower than all others within 0.1."""
+    values = energy(x, square(50, x.device).expand(len(x), -1, -1)).view(-1, 1, 50, 50)
+    return (values == -nn.functional.max_pool2d(-values, 11, 1, 5)).sum((1, 2, 3))
+
+
+@torch.no_grad()
+def log_likelihood(energy: nn.Module, x: Tensor, y: Tensor) -> float:
+    """Return the mean log density of targets, normalised by a sum over a grid on the square."""
+    cells = square(80, x.device).expand(len(x), -1, -1)
+    normaliser = (-energy(x, cells)).logsumexp(1) - math.log(cells.shape[1])
+    return float(-energy(x, y).mean() - normaliser.mean())

@@ -1,0 +1,1 @@
+"""The notebook runner, the book builder and the checks behind run.py."""

@@ -1,0 +1,110 @@
+"""The commands of run.py. In an environment of your own, use `python -m tools`."""
+
+import argparse
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Iterable
+from pathlib import Path
+
+import nbformat
+
+from spenlib.experiments.parameters import ROOT, defaults
+from spenlib.experiments.records import RECORDED
+from spenlib.files import write_atomically
+from tools import book, notebooks
+from tools.arguments import parse
+
+RUNS = ROOT / "_runs"
+
+
+def _publish(files: Iterable[Path], folder: Path) -> None:
+    for file in files:
+        write_atomically(folder / file.name, file.read_bytes())
+
+
+def _written_since(start: float) -> list[Path]:
+    return [file for file in (RUNS / "results").glob("[!.]*") if file.stat().st_mtime >= start]
+
+
+def _print_summary(path: Path) -> None:
+    for cell in nbformat.read(path, 4).cells:
+        if "summary" in cell.metadata.get("tags", ()):
+            print(f"\n{cell.metadata.title}\n{cell.outputs[-1].data['text/plain']}")
+
+
+def reproduce(arguments: argparse.Namespace) -> None:
+    """Run the chosen notebooks, and build the book from those runs."""
+    given = notebooks.read_parameters(Path(arguments.file)) if arguments.file else {}
+    runs = notebooks.plan(arguments.notebooks, given | dict(arguments.parameter), arguments.full)
+    if arguments.publish and not arguments.full:
+        if any(defaults(name) | values != defaults(name) for name, values in runs.items()):
+            raise ValueError("committed notebooks are run at their defaults; drop the parameters")
+        runs = {name: {} for name in runs}
+    os.environ["SPENLIB_CACHE"] = str(RUNS / "cache")
+    if arguments.scheduler:
+        os.environ["SPENLIB_SCHEDULER"] = arguments.scheduler
+    if arguments.full:
+        os.environ["SPENLIB_RECORD"] = str(RUNS / "results")
+    start = time.time()
+    fresh = [notebooks.execute(name, values, RUNS / "notebooks") for name, values in runs.items()]
+    if arguments.publish and arguments.full:
+        _publish(_written_since(start), RECORDED)
+    elif arguments.publish:
+        _publish(fresh, notebooks.NOTEBOOKS)
+    print("Building the book", flush=True)
+    front = book.build(RUNS / "book", fresh)
+    for path in fresh:
+        _print_summary(path)
+    print(f"\nThe book, with these runs: {front.as_uri()}")
+
+
+def _module(*arguments: str, **environment: str) -> None:
+    print(f"\n$ {' '.join(arguments)}", flush=True)
+    command = [sys.executable, "-m", *arguments]
+    if subprocess.run(command, cwd=ROOT, env=os.environ | environment).returncode:
+        raise ValueError(f"{arguments[0]} failed")
+
+
+def test(arguments: argparse.Namespace) -> None:
+    """Run every check, and stop at the first that fails."""
+    _module("ruff", "check", ".")
+    _module("ruff", "format", "--check", ".")
+    _module("mypy")
+    parallel = ("pytest", "-q", "-n", "auto", "--maxprocesses", "4")
+    one_thread = {"OMP_NUM_THREADS": "1", "SPENLIB_JOBS": "1"}
+    _module(*parallel, **one_thread)
+    build_book(arguments)
+    _module("pytest", "-q", "tests/browser")
+    _module(*parallel, "--dist", "loadscope", "--nbval", "notebooks", **one_thread)
+
+
+def build_book(arguments: argparse.Namespace) -> None:
+    """Build the book from the committed notebooks."""
+    print(f"The book: {book.build(ROOT / '_build').as_uri()}")
+
+
+def bench(arguments: argparse.Namespace) -> None:
+    """Run the benchmarks."""
+    start = time.time()
+    _module("benchmarks", str(RUNS / "results"), *arguments.groups)
+    if arguments.publish:
+        _publish(_written_since(start), RECORDED)
+
+
+def main() -> None:
+    """Run the command, and turn an expected failure into one message."""
+    arguments = parse()
+    os.environ["JUPYTER_PREFER_ENV_PATH"] = "1"
+    commands = {"reproduce": reproduce, "test": test, "book": build_book, "bench": bench}
+    try:
+        commands[arguments.command](arguments)
+    except (ValueError, OSError) as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit("Interrupted. Finished runs are cached, so the same command resumes.")
+
+
+if __name__ == "__main__":
+    main()
