@@ -1,6 +1,7 @@
 """The randomized SPEN: K starts, an energy, and an optimizer that is trained with it."""
 
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -109,23 +110,47 @@ class RandomizedSPEN(nn.Module):
         """
         landscape, start = self._prepare(x, generator)
         y = as_targets(y, start)
-        # Only the winning starts affect the gradient. Find them without a graph, then run them
-        # again with one. That needs an energy and optimizer that are known to repeat themselves.
-        if (
-            torch.is_grad_enabled()
-            and 2 * y.shape[1] <= start.shape[1]
-            and not any(options.values())
-            and type(self.optimizer) is GradientDescent
-            and has_closed_form(self.energy)
-        ):
-            with torch.inference_mode():
-                path = [start, *self.optimizer(landscape, start)]
-            with torch.no_grad():
-                winners = cost_table(self._output(path.pop()), y, cost).argmin(-1)
-            items = torch.arange(len(y), device=y.device)[:, None]
-            start = start[items, winners]
-            if landscape.expansion is not None:
-                visited = torch.stack(path, 2).detach()[items, winners]
-                landscape = Landscape(landscape.energy, linearised(landscape.expansion, visited))
-                start, y = start.flatten(0, 1)[:, None], y.flatten(0, 1)
-        return oracle_cost(self._descend(landscape, start, generator), y, cost=cost, **options)
+        if 2 * y.shape[1] > start.shape[1] or any(options.values()):
+            return oracle_cost(self._descend(landscape, start, generator), y, cost=cost, **options)
+        winners = self._chosen(
+            landscape, start, lambda ends: cost_table(ends, y, cost).argmin(-1), generator
+        )
+        return oracle_cost(winners.flatten(0, 1)[:, None], y.flatten(0, 1), cost=cost, **options)
+
+    def select(
+        self, x: Tensor, choose: Callable[[Tensor], Tensor], *, generator: Generator | None = None
+    ) -> Tensor:
+        """Return M of each input's K predictions, for a loss that depends on those alone.
+
+        With a built-in energy and gradient descent, only the chosen starts are back-propagated.
+
+        Args:
+            x: Inputs, (B, ...).
+            choose: Maps detached predictions (B, K, D) to indices (B, M).
+            generator: The source of the starts and of any other noise.
+        """
+        return self._chosen(*self._prepare(x, generator), choose, generator)
+
+    def _chosen(
+        self,
+        landscape: Landscape,
+        start: Tensor,
+        choose: Callable[[Tensor], Tensor],
+        generator: Generator | None,
+    ) -> Tensor:
+        items = torch.arange(len(start), device=start.device)[:, None]
+        # Running the chosen starts a second time needs parts that are known to repeat themselves.
+        repeatable = type(self.optimizer) is GradientDescent and has_closed_form(self.energy)
+        if not (repeatable and torch.is_grad_enabled()):
+            ends = self._descend(landscape, start, generator)
+            return ends[items, choose(ends.detach())]
+        with torch.inference_mode():
+            path = [start, *self.optimizer(landscape, start)]
+        with torch.no_grad():
+            chosen = choose(self._output(path.pop()))
+        start = start[items, chosen]
+        if landscape.expansion is None:
+            return self._descend(landscape, start, generator)
+        visited = torch.stack(path, 2).detach()[items, chosen]
+        landscape = Landscape(landscape.energy, linearised(landscape.expansion, visited))
+        return self._descend(landscape, start.flatten(0, 1)[:, None], generator).view_as(start)

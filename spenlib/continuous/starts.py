@@ -3,7 +3,7 @@
 import torch
 from torch import Generator, Tensor, nn
 
-from spenlib.checks import check_count, check_fits
+from spenlib.checks import check_count, check_fits, check_number
 from spenlib.continuous.domains import Region, region_for
 from spenlib.randomness import uniform
 
@@ -62,19 +62,29 @@ class StratifiedStarts(Starts):
     """One random start in each of K fixed cells of equal probability.
 
     K cells can divide only about log2(K) axes. Along each of the others, the starts take one of
-    K slices each, in a random order (a Latin hypercube). Together they cover the region
-    uniformly.
+    K slices each, in a random order (a Latin hypercube).
+
+    Args:
+        k: The number of predictions.
+        dim: The size D of an output.
+        region: A :class:`Box` or a :class:`Gaussian`. The unit box by default.
+        jitter: The central share of each side of a cell in which its start falls. At 1 the starts
+            cover the region uniformly. Below 1 they keep apart, which leaves an energy room for a
+            ridge between two cells.
     """
 
     corner: Tensor
     side: Tensor
 
-    def __init__(self, k: int, dim: int, *, region: Region | None = None) -> None:
+    def __init__(
+        self, k: int, dim: int, *, region: Region | None = None, jitter: float = 0.5
+    ) -> None:
         super().__init__(k, dim, region=region)
         corner, side = _cells(k, dim)
         self.divided = int((side < 1).any(0).sum())
-        self.register_buffer("corner", corner)
-        self.register_buffer("side", side)
+        margin = (1 - check_number("jitter", jitter, 0, 1)) / 2
+        self.register_buffer("corner", corner + margin * side)
+        self.register_buffer("side", jitter * side)
 
     def forward(self, x: Tensor, *, generator: Generator | None = None) -> Tensor:
         """Draw starts (B, K, D); start k always lies in cell k."""
@@ -87,9 +97,15 @@ class StratifiedStarts(Starts):
 
 
 class LearnedStarts(Starts):
-    """K trainable starts, shared by all inputs, which makes the predictor deterministic.
+    """K trainable starts, which make the predictor deterministic.
 
-    They begin as one draw of :class:`StratifiedStarts`, made with `generator`.
+    Args:
+        k: The number of predictions.
+        dim: The size D of an output.
+        region: Where they begin, as one draw of :class:`StratifiedStarts`.
+        x_dim: If given, each start also moves with a learned linear function of x (B, x_dim).
+            By default all inputs share the starts.
+        generator: The source of that first draw.
     """
 
     def __init__(
@@ -98,12 +114,19 @@ class LearnedStarts(Starts):
         dim: int,
         *,
         region: Region | None = None,
+        x_dim: int | None = None,
         generator: Generator | None = None,
     ) -> None:
         super().__init__(k, dim, region=region)
         spread = StratifiedStarts(k, dim, region=region)
         self.points = nn.Parameter(spread(torch.empty(1), generator=generator)[0])
+        self.weight = None
+        if x_dim is not None:
+            self.weight = nn.Parameter(torch.zeros(k, dim, check_count("x_dim", x_dim)))
 
     def forward(self, x: Tensor, *, generator: Generator | None = None) -> Tensor:
-        """Return the starts, repeated for every input, (B, K, D)."""
-        return self.points.to(x.dtype if x.is_floating_point() else None).expand(self._shape(x))
+        """Return the starts, (B, K, D)."""
+        points = self.points.to(x.dtype if x.is_floating_point() else None).expand(self._shape(x))
+        if self.weight is None:
+            return points
+        return points + nn.functional.linear(x, self.weight.flatten(0, 1)).view_as(points)

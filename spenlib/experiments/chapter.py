@@ -11,6 +11,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import joblib
+import myst_nb
 import pandas as pd
 
 from spenlib import plots
@@ -45,6 +47,9 @@ class Chapter:
         first = self.parameters["seed"]
         self.seeds = range(first, first + self.parameters.get("seeds", 1))
         self.output = Path(folder) if (folder := os.environ.get("SPENLIB_RECORD")) else None
+        # Trials that a notebook defines can use any of its code, so that code keys the cache too.
+        code = joblib.hash([cell.source for cell in parameters.code_cells(name)])
+        self.cache = Path(folder, code) if (folder := os.environ.get("SPENLIB_CACHE")) else None
         plots.use_style()
 
     def run(self, name: str, trial: Trial, settings: Iterable[Mapping[str, Any]]) -> pd.DataFrame:
@@ -55,7 +60,7 @@ class Chapter:
             [{**setting, "device": self.parameters["device"]} for setting in settings],
             jobs=int(os.environ.get("SPENLIB_JOBS", -1)),
             scheduler=os.environ.get("SPENLIB_SCHEDULER"),
-            cache=os.environ.get("SPENLIB_CACHE"),
+            cache=self.cache,
         )
         if self.output and len(rows):
             records.write(self.output, name, rows, self.parameters, time.perf_counter() - start)
@@ -63,8 +68,15 @@ class Chapter:
 
     def recorded(self, name: str) -> pd.DataFrame:
         """Return the full-scale rows called `name`."""
-        fresh = self.output and (self.output / f"{name}.csv").exists()
-        return pd.read_csv(Path(self.output or "" if fresh else records.RECORDED) / f"{name}.csv")
+        folders = [folder for folder in (self.output, records.RECORDED) if folder]
+        paths = [folder / f"{name}.csv" for folder in folders]
+        return pd.read_csv(next(filter(Path.exists, paths), paths[-1]))
+
+    def glue(self, **values: Any) -> None:
+        """Make numbers and strings available to the book's prose, by name."""
+        for key, value in values.items():
+            text = value if isinstance(value, str) else float(f"{value:.6g}")
+            myst_nb.glue(key, text, display=False)
 
     def claim(self, text: str, holds: Any) -> None:
         """Print a verdict. At the default parameters, a claim that fails is an error."""

@@ -15,6 +15,7 @@ from spenlib.randomness import seeded, uniform
 
 MIXTURE = ConditionalMixture()
 ENERGIES = ("GMM", "MLP", "concatenation")
+STARTS = ("independent", "whole cells", "stratified", "learned")
 PREDICTORS = {"descent": sl.GradientDescent, "Langevin": sl.Langevin, "leapfrog": sl.Leapfrog}
 
 
@@ -42,8 +43,10 @@ def _energy(name: str, activation: str, sharpness: float, generator: Generator) 
 
 
 def _starts(name: str, k: int, generator: Generator) -> nn.Module:
-    if check_choice("starts", name, ("independent", "stratified", "learned")) == "learned":
+    if check_choice("starts", name, STARTS) == "learned":
         return sl.LearnedStarts(k, 2, generator=generator)
+    if name == "whole cells":
+        return sl.StratifiedStarts(k, 2, jitter=1.0)
     return sl.UniformStarts(k, 2) if name == "independent" else sl.StratifiedStarts(k, 2)
 
 
@@ -70,7 +73,7 @@ def fit(
         method: "E2E", "SMLE", or "heads" for the K-head network.
         energy: "GMM", "MLP" (the hypernetwork) or "concatenation".
         k: The number of predictions.
-        starts: "independent", "stratified" or "learned".
+        starts: "independent", "stratified", "whole cells" (stratified, jitter 1) or "learned".
         predictor: For E2E: "descent", "Langevin" or "leapfrog".
         activation: By default as in the paper: softplus for E2E, ReLU for SMLE.
         steps: Updates, each on 32 inputs. By default 2,000, or 600 for SMLE, whose updates

@@ -26,9 +26,15 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> ValueError:
     return ValueError(f"no {kind} {name!r}; did you mean {nearest!r}? There are: {', '.join(known)}")
 
 
+def code_cells(notebook: str) -> list[Any]:
+    """Return the code cells of a notebook's source."""
+    cells = jupytext.read(ROOT / "notebooks" / f"{notebook}.py").cells
+    return [cell for cell in cells if cell.cell_type == "code"]
+
+
 def defaults(notebook: str) -> dict[str, Any]:
     """Return the assignments in a notebook's parameters cell."""
-    cells = jupytext.read(ROOT / "notebooks" / f"{notebook}.py").cells
+    cells = code_cells(notebook)
     (source,) = (cell.source for cell in cells if "parameters" in cell.metadata.get("tags", ()))
     lines = (line for line in ast.parse(source).body if isinstance(line, ast.Assign))
     return {ast.unparse(line.targets[0]): ast.literal_eval(line.value) for line in lines}

@@ -1,0 +1,3 @@
+seeds: 5
+variants: [all]
+tuning_draws: 16

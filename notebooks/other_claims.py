@@ -1,0 +1,173 @@
+# %% [markdown]
+# # The paper's other claims
+#
+# {cite:t}`belanger2017` make several claims in passing, with no table. This chapter measures each.
+# Models use the tuned settings of {doc}`table1` unless a row says otherwise.
+
+# %% tags=["parameters", "hide-cell"]
+seed = 0
+device = "cpu"
+seeds = 1
+variants = ["SMLE, MLP", "E2E, MLP", "E2E, concatenation"]  # or [all]
+tuning_draws = 0  # 0 reuses the recorded tuning
+
+# %% tags=["hide-cell"]
+import matplotlib.pyplot as plt
+import pandas as pd
+import seaborn as sns
+import torch
+
+import spenlib as sl
+from spenlib.experiments import clusters
+from spenlib.experiments.chapter import Chapter
+from spenlib.experiments.parameters import unknown
+from spenlib.experiments.records import best_settings, interval, summary
+from spenlib.experiments.sweeps import grid
+from spenlib.randomness import seeded
+
+chapter = Chapter("other_claims", globals())
+
+# %% tags=["hide-cell", "nbval-ignore-output"]
+cells = grid(method=["SMLE", "E2E"], energy="concatenation", activation=None, seed=100)
+cells += grid(method="E2E", energy="MLP", activation="relu", seed=100)
+draws = [cell | clusters.random_setting(draw) for cell in cells for draw in range(tuning_draws)]
+chapter.run("other_claims_tuning", clusters.tuning_trial, draws)
+tuning = pd.concat([chapter.recorded(name) for name in ("table1_tuning", "other_claims_tuning")], ignore_index=True)
+tuning["variant"] = tuning.method + ", " + tuning.energy + tuning.activation.map({"relu": ", ReLU"}).fillna("")
+recipes = {
+    recipe.pop("variant"): recipe
+    for recipe in best_settings(tuning, ["variant", "method", "energy"], ["learning_rate", "step_size", "sharpness"])
+}
+recipes["E2E, MLP, ReLU"]["activation"] = "relu"
+recipes["SMLE, MLP, flat start"] = recipes["SMLE, MLP"] | {"sharpness": 0.5, "learning_rate": 1e-3}
+for variant in set(variants) - {"all", *recipes}:
+    raise unknown("variant", variant, recipes)
+
+
+def measure(variant, device, **recipe):
+    model, _ = clusters.fit(device=device, **recipe)
+    x, y = (part[:1000] for part in clusters.held_out("test", device))
+    modes, predictions = clusters.MIXTURE.means(x), model(x, generator=seeded(0))
+    single = clusters.count_minima(model.energy, x) == 1
+    # A set is bimodal if each mode has a prediction nearer to it than to the midpoint.
+    nearest = torch.cdist(predictions, torch.cat([modes, modes.mean(1, True)], 1)).argmin(-1)
+    bimodal = (nearest == 0).any(1) & (nearest == 1).any(1)
+    row = {
+        "cost": clusters.cost(model, x, y),
+        "one minimum": 100 * single.float().mean().item(),
+        "one minimum, bimodal set": 100 * (single & bimodal).float().mean().item(),
+    }
+    if recipe["method"] == "SMLE":
+        start = model.starts(x, generator=seeded(0))
+        draws, _ = sl.sample_hmc(model.energy, x, start, 1, 100, domain=sl.Box(), generator=seeded(0))
+        descents = [
+            sl.RandomizedSPEN(model.energy, model.starts, sl.GradientDescent(50, step_size=size)).eval()
+            for size in torch.logspace(-5, -2, 13).tolist()
+        ]
+        validation = clusters.held_out("validation", device)
+        converged = min(descents[8:], key=lambda descent: clusters.cost(descent, *validation))
+        tuned = min(descents, key=lambda descent: clusters.cost(descent, *validation))
+        row |= {
+            "HMC samples": sl.oracle_cost(draws[0], y).item(),
+            "fixed long steps": clusters.cost(converged, x, y),
+            "fixed tuned steps": clusters.cost(tuned, x, y),
+        }
+    return row
+
+
+chosen = recipes if "all" in variants else variants
+settings = [run for name in chosen for run in grid(variant=name, **recipes[name], seed=chapter.seeds)]
+live = chapter.run("other_claims", measure, settings)
+recorded = chapter.recorded("other_claims")
+
+# %% [markdown]
+# ## Hypernetwork, softplus and a flat start
+#
+# The paper finds that feeding $x$ and $y$ side by side into one MLP works much worse than the
+# hypernetwork {eq}`hyper`, and that end-to-end training needs softplus. Concatenation lets $x$ shift
+# the first layer's kinks; the hypernetwork can also turn them. Each alternative gets the tuning of
+# Table 1. The last row is a deliberate ablation, not a tuned model: its first layer starts about as
+# flat as a default linear layer, and Adam runs at its default rate.
+
+# %% tags=["hide-input", "nbval-ignore-output"]
+table = summary(recorded, "cost", "variant", digits=4).set_axis(["recorded cost"], axis=1)
+table["this run"] = live.groupby("variant").cost.agg(interval, 4)
+for column in ("one minimum", "one minimum, bimodal set"):
+    table[f"{column} (% of inputs)"] = recorded.groupby("variant")[column].agg(interval, 0)
+table.fillna("–")
+
+# %% [markdown]
+# RESULT1
+#
+# ## Minimising, sampling and line search
+#
+# For energies fitted by SMLE, the paper reports that minimising from random starts beats sampling,
+# and that line search helps a little. The table scores the same energies four ways. *Long* steps are
+# the best fixed step size on validation from 0.001 to 0.01, which brings 50 steps to convergence.
+# *Tuned* steps may be as short as 0.00001.
+
+# %% tags=["hide-input"]
+ways = ["line search", "fixed long steps", "fixed tuned steps", "HMC samples"]
+fitted = recorded[recorded.variant.isin(["SMLE, GMM", "SMLE, MLP"])].rename(columns={"cost": ways[0]})
+summary(fitted.melt("variant", ways, "predictor"), "value", "predictor", "variant", digits=4)
+
+# %% [markdown]
+# RESULT2
+#
+# ## Easier to tune
+#
+# One measure of ease is the chance that a random setting ends near the method's own best. The tuning
+# of Table 1 gave every cell the same draws, so it answers that directly.
+
+# %% mystnb={"figure": {"caption": "The share of random settings whose validation cost is within a given factor of the best for the same method and energy. Higher is easier to tune."}, "image": {"alt": "Four rising step curves, one for each cell of Table 1, of share of settings against cost relative to the best."}} tags=["hide-input"]
+main = tuning[tuning.variant.isin(["SMLE, GMM", "SMLE, MLP", "E2E, GMM", "E2E, MLP"])]
+main = main.assign(relative=main.validation / main.groupby("variant").validation.transform("min"))
+figure, panel = plt.subplots()
+for (variant, rows), style in zip(main.groupby("variant"), ["-", "--", "-.", ":"], strict=True):
+    sns.ecdfplot(rows.relative.clip(upper=100), label=variant, ls=style, lw=2, ax=panel)
+panel.set(xlim=(1, 2), ylim=(0, 1.02), xlabel="cost relative to the best setting", ylabel="share of settings")
+panel.legend(loc="lower right")
+plt.show()
+
+# %% tags=["hide-input"]
+near = {f"within {limit - 1:.0%}": main.relative <= limit for limit in (1.1, 1.25, 2)}
+counts = pd.DataFrame(near).groupby(main.variant, sort=False)
+counts.sum().assign(draws=counts.size())
+
+# %% [markdown]
+# RESULT3
+#
+# ## Two small claims
+#
+# The paper warns that mixture components which coincide never part, and notes that the MLP works well
+# with no input at all. Both can be seen on the targets of a single input.
+
+# %% tags=["nbval-ignore-output"]
+generator = seeded(seed)
+x = torch.zeros(256, 5, device=device)
+y = clusters.MIXTURE.targets(x, 25, generator=generator)
+energies = {
+    "GMM, apart": sl.GMMEnergy(5, 2, generator=generator),
+    "GMM, coincident": sl.GMMEnergy(5, 2, generator=generator),
+    "MLP without x": sl.MLPEnergy(0, 2, activation="relu", generator=generator),
+}
+torch.nn.init.constant_(energies["GMM, coincident"].means.bias, 0.5)
+minima = {}
+for name, energy in energies.items():
+    chains = sl.UniformStarts(4, 2)(x, generator=generator)
+    learner = sl.StochasticMLE(energy, chains, domain=sl.Box(), warmup=5).to(device)
+    data = x, y, torch.arange(256, device=device)
+    sl.train(learner, data, steps=250, batch_size=32, learning_rate=0.02, generator=generator)
+    minima[name] = clusters.count_minima(energy, x[:1]).item()
+    fit = clusters.log_likelihood(energy, x, y)
+    print(f"{name:>15}: log likelihood {fit:.2f}, minima {minima[name]}")
+
+# %% tags=["hide-input"]
+chapter.claim("coincident components stay together.", minima["GMM, coincident"] == 1)
+chapter.claim("the MLP without x finds both modes.", minima["MLP without x"] == 2)
+chapter.agrees(live, "other_claims", ["variant"], "cost", margin=5e-4)
+
+# %% [markdown]
+# Identical components receive identical gradients, so nothing can separate them.
+#
+# **Try next.** Add `"SMLE, MLP, flat start"` to `variants`, and give it more steps in its recipe.
