@@ -1,0 +1,2 @@
+seeds: 10
+tune: true

@@ -1,0 +1,2 @@
+seeds: 20
+tune: true

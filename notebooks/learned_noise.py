@@ -1,0 +1,130 @@
+# %% [markdown]
+# # Does learning σ help?
+#
+# Noise smooths the loss, and also hides the scores. {cite:t}`indelman2021` propose learning the
+# balance. Is a learned $\sigma$ better than a fixed one?
+#
+# There is a reason for doubt. The predictor depends only on $\mu / \sigma$ {eq}`gumbelmax`, so a network
+# can always get the effect of less noise by enlarging its scores. Learning $\sigma$ should matter most where
+# that is slow or impossible.
+#
+# ## On the two published tasks
+#
+# Runs with the same seed share their data, initial weights and, until they part, their noise. The table
+# gives the mean of the paired differences in percentage points, so a positive number favours the first
+# of the pair.
+
+# %% tags=["parameters", "hide-cell"]
+seed = 0
+device = "cpu"
+seeds = 2
+steps = 300
+tune = False  # False reuses the recorded tuning
+
+# %% tags=["hide-cell"]
+import matplotlib.pyplot as plt
+import pandas as pd
+import seaborn as sns
+import torch
+
+import spenlib as sl
+from spenlib import plots
+from spenlib.datasets import load_digits
+from spenlib.experiments.chapter import Chapter
+from spenlib.experiments.records import best_settings, interval, summary
+from spenlib.experiments.sweeps import grid
+from spenlib.randomness import layer, seeded
+
+chapter = Chapter("learned_noise", globals())
+
+# %% tags=["hide-input"]
+def paired(rows, value, pairs, digits=2):
+    wide = rows.pivot_table(value, ["task", "seed"], "method", sort=False)
+    gains = pd.DataFrame({f"{a} less {b}": wide[a] - wide[b] for a, b in pairs})
+    return gains.groupby("task", sort=False).agg(interval, digits)
+
+
+sorts, knn = chapter.recorded("sorting"), chapter.recorded("knn")
+sorts = sorts[sorts.d <= 100].assign(task="sorting, " + sorts.protocol + ", mean over d", accuracy=sorts.sorted)
+knn = knn[(knn.k == 5) & (knn.steps == knn.groupby("data").steps.transform("min"))]
+knn = knn.assign(task="k-NN, " + knn.data, method=knn.method.str.removeprefix("direct, "))
+paired(pd.concat([sorts, knn]), "accuracy", [("learned σ", "σ = 1"), ("σ = 1", "σ = 0")])
+
+# %% [markdown]
+# RESULT1
+#
+# ## Where the scale is wrong
+#
+# A linear classifier on scikit-learn's digits cannot rescale its scores input by input, and changes their
+# overall scale only slowly. Four versions of that task put the noise level under strain:
+#
+# | Task | Scores |
+# |---|---|
+# | plain | as the layer gives them |
+# | too large | multiplied by 100 |
+# | too small | multiplied by 0.01 |
+# | uneven | multiplied by a factor $r(x)$ from 0.01 to 100, different for each image |
+#
+# The σ network sees $\log r(x)$ and starts at $\sigma = 1$. It tries five learning rates on validation. The
+# *tuned* fixed $\sigma$ tries five values, so the two get equal effort.
+
+
+# %%
+class Classifier(torch.nn.Module):
+    def __init__(self, sigma, generator):
+        super().__init__()
+        self.linear = layer(torch.nn.Linear, 64, 10, generator=generator)
+        self.direct = sl.DirectLoss(sl.Categorical(), sigma, epsilon=-12.0, samples=5)
+
+    def loss(self, images, labels, factor, generator):
+        costs = 1 - torch.nn.functional.one_hot(labels, 10)
+        return self.direct(factor * self.linear(images), costs, factor.log(), generator=generator)
+
+
+# %% tags=["hide-input", "nbval-ignore-output"]
+exponents = {"plain": (0, 0), "too large": (2, 2), "too small": (-2, -2), "uneven": (-2, 2)}
+
+
+def classify(task, method, knob, steps, seed, device):
+    generator, (low, high) = seeded(seed), exponents[task]
+    train, *held_out = ([images.flatten(1).to(device), labels.to(device)] for images, labels in load_digits())
+    factor = 10 ** (low + (high - low) * torch.rand(len(train[0]), 1, generator=generator))
+    learned = method == "learned σ"
+    model = Classifier(sl.NoiseScale(1) if learned else knob, generator).to(device)
+    groups = [{"params": model.linear.parameters()}, {"params": model.direct.parameters(), "lr": knob}]
+    adam = torch.optim.Adam(groups[: 1 + learned], 0.03)
+    sl.train(model, (*train, factor.to(device)), steps=steps, optimizers=[adam], clip=None, generator=generator, progress=False)
+    wrong = [100 * (model.linear(x).argmax(1) != y).double().mean().item() for x, y in held_out]
+    return {"validation": wrong[0], "accuracy": 100 - wrong[1]}
+
+
+shared = {"task": list(exponents), "steps": steps}
+trials = grid(**shared, method="tuned σ", knob=[0.01, 0.1, 1.0, 10.0, 100.0], seed=range(100, 105))
+trials += grid(**shared, method="learned σ", knob=[1e-4, 1e-3, 0.01, 0.1, 1.0], seed=range(100, 105))
+chapter.run("learned_noise_tuning", classify, trials if tune else [])
+tuned = best_settings(chapter.recorded("learned_noise_tuning"), ["task", "method"], ["knob"])
+
+settings = grid(**shared, method="σ = 0", knob=0.0, seed=chapter.seeds)
+settings += grid(**shared, method="σ = 1", knob=1.0, seed=chapter.seeds)
+settings += [run for choice in tuned for run in grid(**choice, steps=steps, seed=chapter.seeds)]
+live = chapter.run("learned_noise", classify, settings)
+recorded = chapter.recorded("learned_noise")
+
+# %% mystnb={"figure": {"caption": "Test accuracy without noise. Large marks are the means of 20 recorded seeds with 95% intervals; small dots are this run."}, "image": {"alt": "Accuracy for four noise schemes on each of four tasks."}} tags=["hide-input"]
+figure, panel = plt.subplots()
+axes = {"x": "task", "y": "accuracy", "hue": "method", "ax": panel}
+sns.pointplot(recorded, **axes, dodge=0.6, linestyle="none", markers=["o", "s", "^", "D"], errorbar=plots.interval95)
+sns.stripplot(live, **axes, dodge=True, size=3, jitter=False, legend=False)
+panel.set(ylabel="test accuracy (%)")
+plt.show()
+
+# %% tags=["hide-input"]
+paired(recorded, "accuracy", [("learned σ", "σ = 1"), ("learned σ", "tuned σ"), ("σ = 1", "σ = 0")])
+
+# %% tags=["hide-input"]
+chapter.agrees(live, "learned_noise", ["task", "method"], "accuracy", margin=1.5)
+
+# %% [markdown]
+# RESULT2
+#
+# **Try next.** Lower `steps` to 50 with `tune` on, so that the scores have less time to find their scale.
