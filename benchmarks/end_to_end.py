@@ -17,7 +17,9 @@ from spenlib.randomness import seeded
 RATE = 1e-6
 
 
-def case(kind: str, batch: int, k: int, width: int, steps: int) -> tuple[dict[str, Work], dict[str, Work], Work]:
+def case(
+    kind: str, batch: int, k: int, width: int, steps: int
+) -> tuple[dict[str, Work], dict[str, Work], Work]:
     """Return our interfaces, the peers, and a check that all give one loss and gradient."""
     g = seeded(0)
     x, y = torch.randn(batch, X_DIM, generator=g), torch.rand(batch, Y_DIM, generator=g)

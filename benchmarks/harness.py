@@ -67,4 +67,8 @@ def compare(
                 row[f"{prefix}_ms"] = 1e3 * statistics.median(times[name])
                 row[f"{prefix}_mb"] = memory[name]
                 row[f"{prefix}_first_call_s"] = first_calls[name]
-            yield row | {"ratio": statistics.median(ratios), "low": min(ratios), "high": max(ratios)}
+            yield row | {
+                "ratio": statistics.median(ratios),
+                "low": min(ratios),
+                "high": max(ratios),
+            }

@@ -18,7 +18,9 @@ from spenlib.randomness import seeded
 WARMUP, DRAWS, STEPS, STEP_SIZE = 25, 10, 5, 0.02
 
 
-def case(kind: str, batch: int, k: int, width: int) -> tuple[dict[str, Work], dict[str, Work], Work]:
+def case(
+    kind: str, batch: int, k: int, width: int
+) -> tuple[dict[str, Work], dict[str, Work], Work]:
     """Return our interfaces, the peers, and a check that all sample one energy alike."""
     g = seeded(0)
     x, start = torch.randn(batch, X_DIM, generator=g), torch.rand(batch, k, Y_DIM, generator=g)
@@ -29,9 +31,9 @@ def case(kind: str, batch: int, k: int, width: int) -> tuple[dict[str, Work], di
 
     def ours(warmup: int = WARMUP) -> Tensor:
         draws = WARMUP + DRAWS - warmup
-        return sl.sample_hmc(
-            energy, x, start, draws, warmup, step_size=STEP_SIZE, generator=g
-        )[0][-1]
+        return sl.sample_hmc(energy, x, start, draws, warmup, step_size=STEP_SIZE, generator=g)[0][
+            -1
+        ]
 
     class Model(BaseModel):
         """The peer gets the work on x for free."""
@@ -54,7 +56,9 @@ def case(kind: str, batch: int, k: int, width: int) -> tuple[dict[str, Work], di
                 STEPS,
             )
             keys = jax.random.split(key, WARMUP + DRAWS)
-            end, _ = jax.lax.scan(lambda s, key: (kernel.step(key, s)[0], None), kernel.init(y), keys)
+            end, _ = jax.lax.scan(
+                lambda s, key: (kernel.step(key, s)[0], None), kernel.init(y), keys
+            )
             return end.position
 
         keys = jax.random.split(key, (batch, k))

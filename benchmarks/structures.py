@@ -82,7 +82,9 @@ def matching(kind: str, batch: int, size: int, samples: int) -> Case:
     # PyEPO steps by lambd times the gradient of the batch mean.
     imle = pyepo.func.implicitMLE(Assignment(), samples, 1.0, -EPSILON * batch, Gumbel())
     peers = {
-        "PyEPO": _gradient(scores, lambda: (imle(scores.flatten(1)) * costs.flatten(1)).sum() / batch),
+        "PyEPO": _gradient(
+            scores, lambda: (imle(scores.flatten(1)) * costs.flatten(1)).sum() / batch
+        ),
         "SciPy loop": _gradient(scores, scipy_loop),
     }
     ours = _ours(scores, costs, sl.Matching(), samples)

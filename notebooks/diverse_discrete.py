@@ -78,7 +78,9 @@ class ScoreSets(torch.nn.Module):
         scores = self.network(x)
         if scores.shape[1] == self.k:
             return self.structure.argmax(scores.flatten(0, 1)).view_as(scores)
-        draws = sl.sample_perturbed(scores[:, 0], self.structure, self.sigma(x), self.k, generator=generator)
+        draws = sl.sample_perturbed(
+            scores[:, 0], self.structure, self.sigma(x), self.k, generator=generator
+        )
         return draws.transpose(0, 1)
 
 
@@ -106,7 +108,9 @@ def splits(task, generator, device):
     if task == "hidden direction":
         fresh = (hidden_direction(32, generator, device) for _ in itertools.count())
         return fresh, *(hidden_direction(1000, seeded(10**6 + part), device) for part in (0, 1))
-    halves = [(images > 0.5).float().view(-1, 2, 32).to(device).unbind(1) for images, _ in load_digits()]
+    halves = [
+        (images > 0.5).float().view(-1, 2, 32).to(device).unbind(1) for images, _ in load_digits()
+    ]
     return [(upper, torch.stack([1 - lower, lower], -1)) for upper, lower in halves]
 
 
@@ -128,7 +132,9 @@ def fit(task, method, learning_rate, relax, k, steps, seed, device):
     if method == "relaxed SPEN":
         energy = sl.MLPEnergy(32, 32, hidden=128, generator=generator)
         starts = sl.LearnedStarts(k, 32, generator=generator)
-        model = sl.RandomizedSPEN(energy, starts, sl.GradientDescent(3, step_size=30.0), domain=sl.Box())
+        model = sl.RandomizedSPEN(
+            energy, starts, sl.GradientDescent(3, step_size=30.0), domain=sl.Box()
+        )
         train = train[0], train[1][..., 1]
     else:
         network = Scores(task, k if method == "K score sets" else 1, generator)
@@ -156,8 +162,12 @@ def compete(**options):
 entries = grid(task=["hidden direction", "digits"], method=["noisy draws", "K score sets"])
 entries += grid(task="digits", method="relaxed SPEN")
 candidates = grid(learning_rate=[0.003, 0.01, 0.03], relax=[0.0, 0.2], k=k, steps=steps, seed=100)
-chapter.run("diverse_discrete_tuning", compete, [a | b for a in entries for b in candidates if tune])
-tuned = best_settings(chapter.recorded("diverse_discrete_tuning"), ["task", "method"], ["learning_rate", "relax"])
+chapter.run(
+    "diverse_discrete_tuning", compete, [a | b for a in entries for b in candidates if tune]
+)
+tuned = best_settings(
+    chapter.recorded("diverse_discrete_tuning"), ["task", "method"], ["learning_rate", "relax"]
+)
 settings = [run for choice in tuned for run in grid(**choice, k=k, steps=steps, seed=chapter.seeds)]
 live = chapter.run("diverse_discrete", compete, settings)
 recorded = chapter.recorded("diverse_discrete")
@@ -192,7 +202,9 @@ plots.image_rows(images, titles, torch.cat([0 * best[0][:, :1], *best], 1))
 # %% tags=["hide-input"]
 chapter.agrees(live, "diverse_discrete", ["task", "method", "k"], "wrong", margin=2)
 wrong = live.groupby(["task", "method"]).wrong.mean()["hidden direction"]
-chapter.claim("K score sets sort in a hidden direction with at most 2% wrong.", wrong["K score sets"] <= 2)
+chapter.claim(
+    "K score sets sort in a hidden direction with at most 2% wrong.", wrong["K score sets"] <= 2
+)
 chapter.claim("noisy draws of one score set do not.", wrong["noisy draws"] > 20)
 
 # %% [markdown]

@@ -146,7 +146,9 @@ for name, energy in {"truth": true_energy, **energies}.items():
     print(f"{name:>5}: log likelihood {fits[name]:.2f}, two minima for {two_minima[name]:.0%}")
 
 # %% tags=["hide-input"]
-chapter.claim("both fits are within 0.1 nats of the truth.", fits["truth"] - min(fits.values()) < 0.1)
+chapter.claim(
+    "both fits are within 0.1 nats of the truth.", fits["truth"] - min(fits.values()) < 0.1
+)
 chapter.claim("the MLP energy has two minima for most inputs.", two_minima["MLP"] > 0.8)
 
 # %% [markdown]

@@ -64,7 +64,9 @@ models, costs = {}, {}
 for name, energy in energies.items():
     model = sl.RandomizedSPEN(energy, sl.UniformStarts(k, 2), sl.GradientDescent(descent_steps))
     models[name] = model.to(device)
-    sl.train(model, (x, y), steps=steps, batch_size=32, learning_rate=learning_rate, generator=generator)
+    sl.train(
+        model, (x, y), steps=steps, batch_size=32, learning_rate=learning_rate, generator=generator
+    )
     costs[name] = sl.oracle_cost(model(x_test, generator=generator), y_test)
     print(f"{name}: Oracle-{k} cost {costs[name]:.4f}")
 

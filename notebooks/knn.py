@@ -32,6 +32,7 @@ from spenlib.experiments.sweeps import grid
 
 chapter = Chapter("knn", globals())
 
+
 # %% tags=["nbval-ignore-output", "remove-output", "hide-input"]
 def source(data):
     return {"data": data, "folder": folder and str(Path(folder, data)), "bfloat16": bfloat16}
@@ -41,7 +42,14 @@ if tuning_steps:
     chapter.run(
         "knn_tuning",
         neighbours.trial,
-        grid(method=list(neighbours.METHODS[:-1]), scale=[1.0, 4.0, 16.0, 64.0], steps=tuning_steps, split="validation", seed=seed, **source(datasets[-1])),
+        grid(
+            method=list(neighbours.METHODS[:-1]),
+            scale=[1.0, 4.0, 16.0, 64.0],
+            steps=tuning_steps,
+            split="validation",
+            seed=seed,
+            **source(datasets[-1]),
+        ),
     )
 tuning = chapter.recorded("knn_tuning")
 tuned = best_settings(tuning.assign(error=-tuning.accuracy), ["method"], ["scale"], "error")

@@ -37,6 +37,7 @@ from spenlib.randomness import layer, seeded
 
 chapter = Chapter("learned_noise", globals())
 
+
 # %% tags=["hide-input"]
 def paired(rows, value, pairs, digits=2):
     wide = rows.pivot_table(value, ["task", "seed"], "method", sort=False)
@@ -45,7 +46,9 @@ def paired(rows, value, pairs, digits=2):
 
 
 sorts, knn = chapter.recorded("sorting"), chapter.recorded("knn")
-sorts = sorts[sorts.d <= 100].assign(task="sorting, " + sorts.protocol + ", mean over d", accuracy=sorts.sorted)
+sorts = sorts[sorts.d <= 100].assign(
+    task="sorting, " + sorts.protocol + ", mean over d", accuracy=sorts.sorted
+)
 knn = knn[(knn.k == 5) & (knn.steps == knn.groupby("data").steps.transform("min"))]
 knn = knn.assign(task="k-NN, " + knn.data, method=knn.method.str.removeprefix("direct, "))
 paired(pd.concat([sorts, knn]), "accuracy", [("learned σ", "σ = 1"), ("σ = 1", "σ = 0")])
@@ -87,20 +90,35 @@ exponents = {"plain": (0, 0), "too large": (2, 2), "too small": (-2, -2), "uneve
 
 def classify(task, method, knob, steps, seed, device):
     generator, (low, high) = seeded(seed), exponents[task]
-    train, *held_out = ([images.flatten(1).to(device), labels.to(device)] for images, labels in load_digits())
+    train, *held_out = (
+        [images.flatten(1).to(device), labels.to(device)] for images, labels in load_digits()
+    )
     factor = 10 ** (low + (high - low) * torch.rand(len(train[0]), 1, generator=generator))
     learned = method == "learned σ"
     model = Classifier(sl.NoiseScale(1) if learned else knob, generator).to(device)
-    groups = [{"params": model.linear.parameters()}, {"params": model.direct.parameters(), "lr": knob}]
+    groups = [
+        {"params": model.linear.parameters()},
+        {"params": model.direct.parameters(), "lr": knob},
+    ]
     adam = torch.optim.Adam(groups[: 1 + learned], 0.03)
-    sl.train(model, (*train, factor.to(device)), steps=steps, optimizers=[adam], clip=None, generator=generator, progress=False)
+    sl.train(
+        model,
+        (*train, factor.to(device)),
+        steps=steps,
+        optimizers=[adam],
+        clip=None,
+        generator=generator,
+        progress=False,
+    )
     wrong = [100 * (model.linear(x).argmax(1) != y).double().mean().item() for x, y in held_out]
     return {"validation": wrong[0], "accuracy": 100 - wrong[1]}
 
 
 shared = {"task": list(exponents), "steps": steps}
 trials = grid(**shared, method="tuned σ", knob=[0.01, 0.1, 1.0, 10.0, 100.0], seed=range(100, 105))
-trials += grid(**shared, method="learned σ", knob=[1e-4, 1e-3, 0.01, 0.1, 1.0], seed=range(100, 105))
+trials += grid(
+    **shared, method="learned σ", knob=[1e-4, 1e-3, 0.01, 0.1, 1.0], seed=range(100, 105)
+)
 chapter.run("learned_noise_tuning", classify, trials if tune else [])
 tuned = best_settings(chapter.recorded("learned_noise_tuning"), ["task", "method"], ["knob"])
 
@@ -113,7 +131,14 @@ recorded = chapter.recorded("learned_noise")
 # %% mystnb={"figure": {"caption": "Test accuracy without noise. Large marks are the means of 20 recorded seeds with 95% intervals; small dots are this run."}, "image": {"alt": "Accuracy for four noise schemes on each of four tasks."}} tags=["hide-input"]
 figure, panel = plt.subplots()
 axes = {"x": "task", "y": "accuracy", "hue": "method", "ax": panel}
-sns.pointplot(recorded, **axes, dodge=0.6, linestyle="none", markers=["o", "s", "^", "D"], errorbar=plots.interval95)
+sns.pointplot(
+    recorded,
+    **axes,
+    dodge=0.6,
+    linestyle="none",
+    markers=["o", "s", "^", "D"],
+    errorbar=plots.interval95,
+)
 sns.stripplot(live, **axes, dodge=True, size=3, jitter=False, legend=False)
 panel.set(ylabel="test accuracy (%)")
 plt.show()

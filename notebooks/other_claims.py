@@ -32,11 +32,17 @@ cells = grid(method=["SMLE", "E2E"], energy="concatenation", activation=None, se
 cells += grid(method="E2E", energy="MLP", activation="relu", seed=100)
 draws = [cell | clusters.random_setting(draw) for cell in cells for draw in range(tuning_draws)]
 chapter.run("other_claims_tuning", clusters.tuning_trial, draws)
-tuning = pd.concat([chapter.recorded(name) for name in ("table1_tuning", "other_claims_tuning")], ignore_index=True)
-tuning["variant"] = tuning.method + ", " + tuning.energy + tuning.activation.map({"relu": ", ReLU"}).fillna("")
+tuning = pd.concat(
+    [chapter.recorded(name) for name in ("table1_tuning", "other_claims_tuning")], ignore_index=True
+)
+tuning["variant"] = (
+    tuning.method + ", " + tuning.energy + tuning.activation.map({"relu": ", ReLU"}).fillna("")
+)
 recipes = {
     recipe.pop("variant"): recipe
-    for recipe in best_settings(tuning, ["variant", "method", "energy"], ["learning_rate", "step_size", "sharpness"])
+    for recipe in best_settings(
+        tuning, ["variant", "method", "energy"], ["learning_rate", "step_size", "sharpness"]
+    )
 }
 recipes["E2E, MLP, ReLU"]["activation"] = "relu"
 recipes["SMLE, MLP, flat start"] = recipes["SMLE, MLP"] | {"sharpness": 0.5, "learning_rate": 1e-3}
@@ -59,9 +65,13 @@ def measure(variant, device, **recipe):
     }
     if recipe["method"] == "SMLE":
         start = model.starts(x, generator=seeded(0))
-        draws, _ = sl.sample_hmc(model.energy, x, start, 1, 100, domain=sl.Box(), generator=seeded(0))
+        draws, _ = sl.sample_hmc(
+            model.energy, x, start, 1, 100, domain=sl.Box(), generator=seeded(0)
+        )
         descents = [
-            sl.RandomizedSPEN(model.energy, model.starts, sl.GradientDescent(50, step_size=size)).eval()
+            sl.RandomizedSPEN(
+                model.energy, model.starts, sl.GradientDescent(50, step_size=size)
+            ).eval()
             for size in torch.logspace(-5, -2, 13).tolist()
         ]
         validation = clusters.held_out("validation", device)
@@ -76,7 +86,9 @@ def measure(variant, device, **recipe):
 
 
 chosen = recipes if "all" in variants else variants
-settings = [run for name in chosen for run in grid(variant=name, **recipes[name], seed=chapter.seeds)]
+settings = [
+    run for name in chosen for run in grid(variant=name, **recipes[name], seed=chapter.seeds)
+]
 live = chapter.run("other_claims", measure, settings)
 recorded = chapter.recorded("other_claims")
 
@@ -108,7 +120,9 @@ table.fillna("–")
 
 # %% tags=["hide-input"]
 ways = ["line search", "fixed long steps", "fixed tuned steps", "HMC samples"]
-fitted = recorded[recorded.variant.isin(["SMLE, GMM", "SMLE, MLP"])].rename(columns={"cost": ways[0]})
+fitted = recorded[recorded.variant.isin(["SMLE, GMM", "SMLE, MLP"])].rename(
+    columns={"cost": ways[0]}
+)
 summary(fitted.melt("variant", ways, "predictor"), "value", "predictor", "variant", digits=4)
 
 # %% [markdown]
@@ -125,7 +139,12 @@ main = main.assign(relative=main.validation / main.groupby("variant").validation
 figure, panel = plt.subplots()
 for (variant, rows), style in zip(main.groupby("variant"), ["-", "--", "-.", ":"], strict=True):
     sns.ecdfplot(rows.relative.clip(upper=100), label=variant, ls=style, lw=2, ax=panel)
-panel.set(xlim=(1, 2), ylim=(0, 1.02), xlabel="cost relative to the best setting", ylabel="share of settings")
+panel.set(
+    xlim=(1, 2),
+    ylim=(0, 1.02),
+    xlabel="cost relative to the best setting",
+    ylabel="share of settings",
+)
 panel.legend(loc="lower right")
 plt.show()
 

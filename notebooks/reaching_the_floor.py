@@ -130,20 +130,40 @@ curves = recorded[recorded.groupby("design").k.transform("nunique") > 1]
 for name, style in [("best points", "-"), ("independent draws", "--")]:
     panel.plot(floors[name], c="0.35", ls=style, lw=1, label=f"floor: {name}")
 if len(curves):
-    sns.lineplot(curves, x="k", y="cost", hue="design", style="design", markers=True, dashes=False, errorbar=plots.interval95, ax=panel)
+    sns.lineplot(
+        curves,
+        x="k",
+        y="cost",
+        hue="design",
+        style="design",
+        markers=True,
+        dashes=False,
+        errorbar=plots.interval95,
+        ax=panel,
+    )
 panel.set(xscale="log", yscale="log", xlabel="number of predictions, K", ylabel="Oracle-K cost")
 panel.set_xticks(floors.index, labels=floors.index)
 panel.legend()
 plt.show()
 
 # %% tags=["hide-input"]
-chapter.claim("relaxing or annealing revives heads.", min(alive["relaxed"], alive["annealed"]) > alive["plain"])
+chapter.claim(
+    "relaxing or annealing revives heads.",
+    min(alive["relaxed"], alive["annealed"]) > alive["plain"],
+)
 chapter.agrees(live, "reaching_the_floor", ["design", "k"], "cost", margin=3e-4)
 cost = live[live.k == 8].set_index("design").cost
 coordinated = cost.filter(regex="stratified|learned")
-chapter.claim("coordinated starts pass the independent floor.", (coordinated < floors["independent draws"][8]).all())
+chapter.claim(
+    "coordinated starts pass the independent floor.",
+    (coordinated < floors["independent draws"][8]).all(),
+)
 excess = eight.excess.mean()
-chapter.glue(learned=excess["descent, learned"], stratified=excess["descent, stratified"], heads=excess["K heads"])
+chapter.glue(
+    learned=excess["descent, learned"],
+    stratified=excess["descent, stratified"],
+    heads=excess["K heads"],
+)
 
 # %% [markdown]
 # RESULT
@@ -154,7 +174,9 @@ chapter.glue(learned=excess["descent, learned"], stratified=excess["descent, str
 # and picks the member with the least total cost against the others, $\arg\min_k \sum_j \Delta(y_k, y_j)$.
 
 # %% tags=["nbval-ignore-output"]
-chosen = sl.minimum_bayes_risk(predictions := clusters.fit("heads", seed=seed, device=device)[0](x_test))
+chosen = sl.minimum_bayes_risk(
+    predictions := clusters.fit("heads", seed=seed, device=device)[0](x_test)
+)
 one, typical = sl.oracle_cost(chosen[:, None], y_test), sl.oracle_cost(predictions, y_test, relax=1)
 print(f"chosen by minimum Bayes risk: {one:.3f}; chosen at random: {typical:.3f}")
 

@@ -77,9 +77,19 @@ print(result)
 
 # %% tags=["hide-input", "nbval-ignore-output"]
 methods = list(sorting.METHODS)
-trials = grid(method=methods, protocol="ours", d=40, learning_rate=[0.03, 0.1, 0.3], steps=steps, split="validation", seed=[100, 101])
+trials = grid(
+    method=methods,
+    protocol="ours",
+    d=40,
+    learning_rate=[0.03, 0.1, 0.3],
+    steps=steps,
+    split="validation",
+    seed=[100, 101],
+)
 chapter.run("sorting_tuning", sorting.trial, trials if tune else [])
-tuned = best_settings(chapter.recorded("sorting_tuning"), ["method"], ["learning_rate"], "positions_wrong")
+tuned = best_settings(
+    chapter.recorded("sorting_tuning"), ["method"], ["learning_rate"], "positions_wrong"
+)
 
 settings = grid(protocol="authors", method=methods, d=sizes, seed=chapter.seeds)
 for choice in tuned:
@@ -105,10 +115,28 @@ summary(live, "sorted", ["protocol", "d"], "method", digits=1)
 figure, axes = plt.subplots(2, 2, figsize=(7.5, 5.2), sharex=True, sharey=True)
 ranges = {"sorted": "U(0, 1)", "sorted_outside": "U(1, 2)"}
 for row, (column, tested) in zip(axes, ranges.items(), strict=True):
-    for panel, (protocol, title) in zip(row, [("authors", "authors' protocol"), ("ours", "our recipe")], strict=True):
+    for panel, (protocol, title) in zip(
+        row, [("authors", "authors' protocol"), ("ours", "our recipe")], strict=True
+    ):
         rows = recorded[(recorded.protocol == protocol) & (recorded.d <= 100)]
-        sns.lineplot(rows, x="d", y=column, hue="method", style="method", markers=True, errorbar=plots.interval95, err_kws={"alpha": 0.1}, legend=panel is axes[0, 1], ax=panel)
-        panel.set(title=f"{title}, tested on {tested}", xlabel="sequence length, d", ylabel="% sorted", ylim=(-3, 103))
+        sns.lineplot(
+            rows,
+            x="d",
+            y=column,
+            hue="method",
+            style="method",
+            markers=True,
+            errorbar=plots.interval95,
+            err_kws={"alpha": 0.1},
+            legend=panel is axes[0, 1],
+            ax=panel,
+        )
+        panel.set(
+            title=f"{title}, tested on {tested}",
+            xlabel="sequence length, d",
+            ylabel="% sorted",
+            ylim=(-3, 103),
+        )
 plt.show()
 
 # %% [markdown]
@@ -118,7 +146,12 @@ plt.show()
 # %% tags=["hide-input"]
 longest = recorded[recorded.d == recorded.d[recorded.protocol == "authors"].max()]
 groups = longest.groupby(["protocol", "method"], sort=False)
-pd.DataFrame({"% of positions wrong": groups.positions_wrong.agg(interval, 2), "Kendall's τ": groups.kendall_tau.agg(interval, 4)})
+pd.DataFrame(
+    {
+        "% of positions wrong": groups.positions_wrong.agg(interval, 2),
+        "Kendall's τ": groups.kendall_tau.agg(interval, 4),
+    }
+)
 
 # %% [markdown]
 # RESULT
@@ -137,9 +170,19 @@ plt.show()
 
 # %% tags=["hide-input"]
 chapter.claim("the short example sorts its input.", (result.diff() > 0).all())
-chapter.agrees(live[live.protocol == "ours"], "sorting", ["protocol", "method", "d"], "positions_wrong", margin=1)
+chapter.agrees(
+    live[live.protocol == "ours"],
+    "sorting",
+    ["protocol", "method", "d"],
+    "positions_wrong",
+    margin=1,
+)
 chapter.claim("the learned σ falls in training.", model.sigmas[-1] < model.sigmas[0])
-best = recorded[(recorded.protocol == "ours") & (recorded.method == "σ = 1")].groupby("d").sorted.mean()
+best = (
+    recorded[(recorded.protocol == "ours") & (recorded.method == "σ = 1")]
+    .groupby("d")
+    .sorted.mean()
+)
 chapter.glue(hundred=best.get(100, float("nan")), largest=best.iloc[-1])
 
 # %% [markdown]

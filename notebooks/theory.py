@@ -93,22 +93,33 @@ plt.show()
 def estimates(epsilon):
     mu = scores.repeat(samples, 1).requires_grad_()
     scale = torch.full_like(mu[:, 0], sigma, requires_grad=True)
-    loss = sl.direct_loss(mu, costs.expand_as(mu), sl.Categorical(), scale, epsilon, generator=generator)
+    loss = sl.direct_loss(
+        mu, costs.expand_as(mu), sl.Categorical(), scale, epsilon, generator=generator
+    )
     (samples * loss).backward()
     return torch.stack([mu.grad[:, 0], scale.grad])
 
 
 # %% mystnb={"figure": {"caption": "The estimator against the size of ε. Points are sample means and curves the closed form; the grey line is the exact gradient. Small ε has little bias and much variance."}, "image": {"alt": "Three panels. The mean gradients for the score and for sigma approach the exact value from opposite sides for the two signs of epsilon. The variance falls as epsilon grows."}} tags=["hide-input"]
 def closed_form(epsilon):
-    p, tilted = (torch.distributions.Categorical(logits=(scores + e * costs) / sigma) for e in (0, epsilon))
-    return torch.stack([(tilted.probs - p.probs)[0], tilted.entropy() - p.entropy()]).cpu() / epsilon
+    p, tilted = (
+        torch.distributions.Categorical(logits=(scores + e * costs) / sigma) for e in (0, epsilon)
+    )
+    return (
+        torch.stack([(tilted.probs - p.probs)[0], tilted.entropy() - p.entropy()]).cpu() / epsilon
+    )
 
 
-exact = torch.autograd.functional.jacobian(lambda mu, s: (mu / s).softmax(0) @ costs, (scores, scores.new_tensor(sigma)))
+exact = torch.autograd.functional.jacobian(
+    lambda mu, s: (mu / s).softmax(0) @ costs, (scores, scores.new_tensor(sigma))
+)
 exact = torch.stack([exact[0][0], exact[1]]).cpu()
 sizes, errors, variances = torch.logspace(-2, 1.25, 14).tolist(), [], {}
 figure, axes = plt.subplots(1, 3, figsize=(8, 3))
-for sign, label, color, marker in [(-1, "ε < 0: towards better", "C0", "o"), (1, "ε > 0: away from worse", "C1", "s")]:
+for sign, label, color, marker in [
+    (-1, "ε < 0: towards better", "C0", "o"),
+    (1, "ε > 0: away from worse", "C1", "s"),
+]:
     drawn = torch.stack([estimates(sign * size).cpu() for size in sizes])
     expected = torch.stack([closed_form(sign * size) for size in sizes])
     errors.append((drawn.mean(-1) - expected) / (drawn.std(-1) / samples**0.5))
@@ -118,16 +129,28 @@ for sign, label, color, marker in [(-1, "ε < 0: towards better", "C0", "o"), (1
         axes[index].plot(sizes, expected[:, index], c=color)
         axes[index].axhline(exact[index], c="0.5", lw=1)
     axes[2].plot(sizes, variances[sign], marker=marker, c=color, ms=4, label=label)
-for panel, label in zip(axes, ["mean gradient for the score", "mean gradient for σ", "variance for the score"], strict=True):
+for panel, label in zip(
+    axes,
+    ["mean gradient for the score", "mean gradient for σ", "variance for the score"],
+    strict=True,
+):
     panel.set(xscale="log", xlabel="|ε|", ylabel=label)
 axes[2].set_yscale("log")
 figure.legend(loc="outside lower center", ncols=2)
 plt.show()
 
 # %% tags=["hide-input"]
-chapter.claim("every mean is within 4.5 standard errors of its closed form.", torch.cat(errors).abs().max() < 4.5)
-chapter.claim("the closed form tends to the exact gradient.", torch.allclose(closed_form(1e-6), exact, atol=1e-4))
-chapter.claim("the variance grows as ε shrinks.", all(v[0] > 10 * v[-1] for v in variances.values()))
+chapter.claim(
+    "every mean is within 4.5 standard errors of its closed form.",
+    torch.cat(errors).abs().max() < 4.5,
+)
+chapter.claim(
+    "the closed form tends to the exact gradient.",
+    torch.allclose(closed_form(1e-6), exact, atol=1e-4),
+)
+chapter.claim(
+    "the variance grows as ε shrinks.", all(v[0] > 10 * v[-1] for v in variances.values())
+)
 
 # %% [markdown]
 # A small $\epsilon$ changes a share of solutions proportional to $|\epsilon|$, each by $1/|\epsilon|$, so the
@@ -153,6 +176,7 @@ print(f"share changed: {loss.changed}, epsilon is now {loss.epsilon:.3f}")
 # exact for independent labels. Where structures share entries they share noise, and the identity fails.
 # Each case below is small enough to enumerate.
 
+
 # %% mystnb={"figure": {"caption": "How often each structure is drawn, against its Gibbs probability. Titles give the total variation distance."}, "image": {"alt": "Three scatter plots. For independent labels the points lie on the diagonal. For a matching and a chain they scatter around it."}} tags=["hide-input"]
 def random(*shape):
     return torch.randn(*shape, generator=generator, dtype=torch.float64).to(device)
@@ -162,8 +186,16 @@ eye = torch.eye(4, dtype=torch.float64, device=device)
 labels = eye[:3, :3][torch.tensor(list(itertools.product(range(3), repeat=3)))]
 cases = {
     "independent labels": (sl.Categorical(), random(1, 3, 3), labels),
-    "4 × 4 matching": (sl.Matching(), random(1, 4, 4), eye[torch.tensor(list(itertools.permutations(range(4))))]),
-    "chain": (sl.Chain(), sl.Chain.pack(random(1, 3, 3), random(3, 3)), sl.Chain().argmax(sl.Chain.pack(labels))),
+    "4 × 4 matching": (
+        sl.Matching(),
+        random(1, 4, 4),
+        eye[torch.tensor(list(itertools.permutations(range(4))))],
+    ),
+    "chain": (
+        sl.Chain(),
+        sl.Chain.pack(random(1, 3, 3), random(3, 3)),
+        sl.Chain().argmax(sl.Chain.pack(labels)),
+    ),
 }
 gaps = {}
 figure, axes = plt.subplots(1, 3, figsize=(8, 3))
@@ -175,14 +207,20 @@ for panel, (name, (structure, mu, every)) in zip(axes, cases.items(), strict=Tru
     gaps[name] = (shares - gibbs).abs().sum() / 2
     panel.axline((0, 0), slope=1, c="0.5", lw=1)
     panel.scatter(gibbs, shares, s=14)
-    panel.set(title=f"{name}: {gaps[name]:.3f}", xlabel="Gibbs probability", ylabel="share of draws")
+    panel.set(
+        title=f"{name}: {gaps[name]:.3f}", xlabel="Gibbs probability", ylabel="share of draws"
+    )
 plt.show()
 
 # %% tags=["hide-input"]
 chapter.claim("the identity holds for independent labels.", gaps["independent labels"] < 0.01)
-chapter.claim("it fails for the matching and the chain.", min(gaps["4 × 4 matching"], gaps["chain"]) > 0.02)
+chapter.claim(
+    "it fails for the matching and the chain.", min(gaps["4 × 4 matching"], gaps["chain"]) > 0.02
+)
 structure, mu, _ = cases["4 × 4 matching"]
-first, second = (sl.sample_perturbed(a * mu, structure, a * sigma, 1000, generator=seeded(seed)) for a in (1, 4))
+first, second = (
+    sl.sample_perturbed(a * mu, structure, a * sigma, 1000, generator=seeded(seed)) for a in (1, 4)
+)
 chapter.claim("scaling scores and σ together changes no draw.", torch.equal(first, second))
 
 # %% [markdown]
@@ -203,7 +241,15 @@ for level in (0.0, 0.001):
     totals = (tied + level * gumbel(tied.shape, tied, generator)) @ every.T
     counts[f"σ = {level:g}"] = (totals == totals.amax(1, True)).sum(1).clamp(max=6).cpu().numpy()
 figure, panel = plt.subplots(figsize=(7, 2.6))
-sns.histplot(pd.DataFrame(counts), discrete=True, multiple="dodge", stat="percent", common_norm=False, shrink=0.8, ax=panel)
+sns.histplot(
+    pd.DataFrame(counts),
+    discrete=True,
+    multiple="dodge",
+    stat="percent",
+    common_norm=False,
+    shrink=0.8,
+    ax=panel,
+)
 panel.set(xlabel="number of maximisers (6 means 6 or more)", ylabel="% of problems")
 plt.show()
 

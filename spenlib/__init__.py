@@ -1,17 +1,80 @@
+"""Randomized structured prediction: K good, different answers where one is not enough."""
+
+from typing import TYPE_CHECKING
+
+from spenlib import datasets
+from spenlib.baselines.heads import KHeads
+from spenlib.baselines.relaxations import gumbel_sinkhorn, neural_sort, relaxed_subsample
 from spenlib.continuous.domains import Box, Gaussian, Simplex
 from spenlib.continuous.energies import GMMEnergy, HyperEnergy, MLPEnergy
 from spenlib.continuous.hmc import HMCInfo, sample_hmc
+from spenlib.continuous.landscape import ClosedFormEnergy, Landscape
 from spenlib.continuous.likelihood import StochasticMLE
 from spenlib.continuous.optimizers import GradientDescent, Langevin, Leapfrog, LineSearch
 from spenlib.continuous.spen import RandomizedSPEN
 from spenlib.continuous.starts import LearnedStarts, StratifiedStarts, UniformStarts
-from spenlib.oracle import minimum_bayes_risk, oracle_cost, win_shares
-from spenlib.training import History, train
-from spenlib.baselines.heads import KHeads
-from spenlib.baselines.relaxations import gumbel_sinkhorn, neural_sort, relaxed_subsample
 from spenlib.discrete.chain import Chain
 from spenlib.discrete.direct import DirectLoss, direct_loss, oracle_direct_loss
 from spenlib.discrete.matching import Matching
 from spenlib.discrete.noise import NoiseScale, sample_perturbed
 from spenlib.discrete.structure import Structure
 from spenlib.discrete.topk import Categorical, TopK
+from spenlib.oracle import minimum_bayes_risk, oracle_cost, squared_distance, win_shares
+from spenlib.training import History, train
+
+if TYPE_CHECKING:
+    from spenlib.estimator import SetRegressor
+else:
+
+    def __getattr__(name: str) -> type:
+        # Importing scikit-learn takes as long as importing PyTorch, so it waits until needed.
+        if name != "SetRegressor":
+            raise AttributeError(f"module 'spenlib' has no attribute {name!r}")
+        from spenlib.estimator import SetRegressor
+
+        return SetRegressor
+
+
+__all__ = [
+    "Box",
+    "Categorical",
+    "Chain",
+    "ClosedFormEnergy",
+    "DirectLoss",
+    "GMMEnergy",
+    "Gaussian",
+    "GradientDescent",
+    "HMCInfo",
+    "History",
+    "HyperEnergy",
+    "KHeads",
+    "Landscape",
+    "Langevin",
+    "Leapfrog",
+    "LearnedStarts",
+    "LineSearch",
+    "MLPEnergy",
+    "Matching",
+    "NoiseScale",
+    "RandomizedSPEN",
+    "SetRegressor",
+    "Simplex",
+    "StochasticMLE",
+    "StratifiedStarts",
+    "Structure",
+    "TopK",
+    "UniformStarts",
+    "datasets",
+    "direct_loss",
+    "gumbel_sinkhorn",
+    "minimum_bayes_risk",
+    "neural_sort",
+    "oracle_cost",
+    "oracle_direct_loss",
+    "relaxed_subsample",
+    "sample_hmc",
+    "sample_perturbed",
+    "squared_distance",
+    "train",
+    "win_shares",
+]

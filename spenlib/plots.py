@@ -83,4 +83,6 @@ def image_rows(images: Tensor, titles: Sequence[str], boxed: Tensor | None = Non
         panel.set_title(titles[column] if row == 0 else "", fontsize=8)
         marked = boxed is not None and bool(boxed[row, column])
         for spine in panel.spines.values():
-            spine.set(visible=True, color="C3" if marked else "0.8", linewidth=2.5 if marked else 0.6)
+            spine.set(
+                visible=True, color="C3" if marked else "0.8", linewidth=2.5 if marked else 0.6
+            )

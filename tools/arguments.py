@@ -8,7 +8,9 @@ def parse(words: Sequence[str] | None = None) -> argparse.Namespace:
     """Parse the arguments of run.py."""
     parser = argparse.ArgumentParser("python3 run.py", description="Reproduce and test spenlib.")
     commands = parser.add_subparsers(dest="command", required=True)
-    reproduce = commands.add_parser("reproduce", help="rerun notebooks and build the book from them")
+    reproduce = commands.add_parser(
+        "reproduce", help="rerun notebooks and build the book from them"
+    )
     reproduce.add_argument("notebooks", nargs="*", help="names such as table1; all by default")
     reproduce.add_argument(
         "-p",

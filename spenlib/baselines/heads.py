@@ -42,10 +42,12 @@ class KHeads(nn.Module):
         self.network = perceptron(*widths, k * y_dim, generator=generator)
         if centres is not None:
             if centres.shape != self.shape:
-                raise ValueError(f"centres must have shape {self.shape}, got {tuple(centres.shape)}")
+                raise ValueError(
+                    f"centres must have shape {self.shape}, got {tuple(centres.shape)}"
+                )
             weight, bias = self.network[-1].parameters()
             weight.data.mul_(0.1)
-            bias.data.copy_(centres.flatten())
+            bias.data.copy_(centres.detach().flatten())
 
     def forward(self, x: Tensor, *, generator: Generator | None = None) -> Tensor:
         """Predict (B, K, D). The network is deterministic, and `generator` is not used."""

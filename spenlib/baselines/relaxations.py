@@ -3,7 +3,14 @@
 import torch
 from torch import Generator, Tensor
 
-from spenlib.checks import check_count, check_finite, check_number, check_positive, check_tensor
+from spenlib.checks import (
+    check_count,
+    check_finite,
+    check_fits,
+    check_number,
+    check_positive,
+    check_tensor,
+)
 from spenlib.discrete.topk import TopK
 from spenlib.randomness import gumbel
 
@@ -15,6 +22,8 @@ def _noisy(
     check_tensor("scores", scores, axes)
     check_finite("scores", scores)
     shape = (check_count("samples", samples), *scores.shape)
+    size = samples * scores.numel() * scores.itemsize
+    check_fits(f"samples={samples} of scores shaped {tuple(scores.shape)}", size, scores.device)
     if check_number("sigma", sigma, 0) == 0:
         return scores.expand(shape)
     return scores.add(gumbel(shape, scores, generator), alpha=sigma)
@@ -60,6 +69,8 @@ def neural_sort(
     """
     noisy = _noisy(scores, "B, N", sigma, samples, generator)
     TopK(k).check(scores)
+    size = noisy.numel() * scores.shape[1] * scores.itemsize
+    check_fits(f"comparing all pairs of {scores.shape[1]} candidates", size, scores.device)
     spread = (noisy[..., None] - noisy[..., None, :]).abs().sum(-1)
     ranks = scores.shape[1] - 1 - 2 * torch.arange(k, device=scores.device)
     logits = ranks[:, None] * noisy[..., None, :] - spread[..., None, :]

@@ -32,7 +32,9 @@ class HMCInfo:
     Attributes:
         acceptance: Each chain's share of accepted proposals after warm-up, (B, K).
         divergences: Each chain's number of proposals after warm-up whose total energy was not
-            finite or rose by more than 1,000, (B, K).
+            finite or rose by more than 1,000, (B, K). In few dimensions, 75% acceptance takes
+            steps near the leapfrog's limit of stability, so some are normal. Those that remain
+            at ``target_acceptance=0.95`` point to the energy.
         warmup_divergences: The same count during warm-up.
         step_size: Each chain's step size after warm-up, (B, K).
     """
@@ -70,7 +72,11 @@ class ChainState(NamedTuple):
 
 
 def transition(
-    landscape: Landscape, state: ChainState, step_size: Tensor, steps: int, generator: Generator | None
+    landscape: Landscape,
+    state: ChainState,
+    step_size: Tensor,
+    steps: int,
+    generator: Generator | None,
 ) -> tuple[ChainState, Tensor, Tensor]:
     """Make one HMC move in every chain, each at its own step size (B, K).
 
@@ -130,7 +136,9 @@ def run_chains(
         accepts, early, late = torch.zeros(3, *step_size.shape, dtype=torch.long, device=x.device)
         with torch.inference_mode():
             for index in range(-warmup, draws):
-                state, accepted, log_ratio = transition(landscape, state, step_size, steps, generator)
+                state, accepted, log_ratio = transition(
+                    landscape, state, step_size, steps, generator
+                )
                 (early if index < 0 else late).add_(log_ratio < -_DIVERGENCE)
                 if index < 0:
                     step_size = adapter.update(log_ratio.clamp(-20, 0).exp_())

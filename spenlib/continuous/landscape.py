@@ -122,7 +122,8 @@ def check_curvature(landscape: Landscape, y: Tensor) -> None:
             f"end-to-end training needs the energy's second derivative in y, but {error} Write "
             "that operation from simpler ones; for torch.cdist, subtract, square and sum."
         ) from None
-    if not curvature.any() and not torch.equal(slope, landscape.gradient(y.detach() + 0.5)):
+    flat = slope.any() and not curvature.any()
+    if flat and not torch.equal(slope, landscape.gradient(y.detach() + 0.5)):
         warnings.warn(
             "the energy is piecewise linear in y, as with ReLU, so end-to-end training cannot "
             "move its kinks. Use a smooth activation such as softplus.",

@@ -94,7 +94,10 @@ def fit(
     x, y = (tensor.to(where) for tensor in MIXTURE.sample(generator=generator))
     validation = held_out("validation", device)
     activation = activation or ("relu" if method == "SMLE" else "softplus")
-    landscape, begin = _energy(energy, activation, sharpness, generator), _starts(starts, k, generator)
+    landscape, begin = (
+        _energy(energy, activation, sharpness, generator),
+        _starts(starts, k, generator),
+    )
     size: Row = {} if step_size is None else {"step_size": step_size}
     options: Row = {
         "steps": (600 if method == "SMLE" else 2000) if steps is None else steps,
@@ -110,7 +113,9 @@ def fit(
         chains = sl.UniformStarts(8, 2)(x, generator=generator)
         learner = sl.StochasticMLE(landscape, chains, domain=sl.Box(), **size).to(where)
         data = x, y, torch.arange(len(x), device=where)
-        return model, sl.train(learner, data, validation=lambda: cost(model, *validation), **options)
+        return model, sl.train(
+            learner, data, validation=lambda: cost(model, *validation), **options
+        )
     if method == "heads":
         centres = y[:k, 0].cpu()
         model = sl.KHeads(5, 2, k, centres=centres, generator=generator)

@@ -53,7 +53,9 @@ def _augment(images: Tensor, data: str, generator: Generator | None) -> Tensor:
         top, left = integers(3, 2, generator).tolist()
         padded = functional.pad(images.flip(-1).where(mirrored, images), (1, 1, 1, 1))
         return padded[..., top : top + images.shape[-2], left : left + images.shape[-1]]
-    affine = torch.eye(2, 3).to(images) + 0.3 * (uniform((len(images), 2, 3), images, generator) - 0.5)
+    affine = torch.eye(2, 3).to(images) + 0.3 * (
+        uniform((len(images), 2, 3), images, generator) - 0.5
+    )
     points = functional.affine_grid(affine, list(images.shape), align_corners=False)
     return functional.grid_sample(images, points, align_corners=False)
 
@@ -65,7 +67,14 @@ class NeighbourModel(nn.Module):
     """
 
     def __init__(
-        self, method: str, data: str, k: int, scale: float, width: int, bfloat16: bool, generator: Generator
+        self,
+        method: str,
+        data: str,
+        k: int,
+        scale: float,
+        width: int,
+        bfloat16: bool,
+        generator: Generator,
     ) -> None:
         super().__init__()
         self.method, self.data, self.k, self.scale, self.bfloat16 = method, data, k, scale, bfloat16
@@ -90,7 +99,12 @@ class NeighbourModel(nn.Module):
         sigma, samples = (0.0, 1) if self.method == "NeuralSort" else (1.0, 5)
         relax = sl.relaxed_subsample if self.method == "RelaxSubSample" else sl.neural_sort
         weights = relax(
-            scores, self.k, temperature=self.scale, sigma=sigma, samples=samples, generator=generator
+            scores,
+            self.k,
+            temperature=self.scale,
+            sigma=sigma,
+            samples=samples,
+            generator=generator,
         )
         return ((weights.sum(-2) if weights.ndim == 4 else weights) * costs).sum(-1).mean()
 

@@ -23,7 +23,9 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> ValueError:
     """Make the error for a name that does not exist, with the nearest one that does."""
     known = sorted(known)
     nearest = difflib.get_close_matches(name, known, 1, 0)[0]
-    return ValueError(f"no {kind} {name!r}; did you mean {nearest!r}? There are: {', '.join(known)}")
+    return ValueError(
+        f"no {kind} {name!r}; did you mean {nearest!r}? There are: {', '.join(known)}"
+    )
 
 
 def code_cells(notebook: str) -> list[Any]:

@@ -81,4 +81,6 @@ def best_settings(
 ) -> list[dict[str, Any]]:
     """Return, for each group of tuning runs, the settings with the least mean `value`."""
     means = rows.groupby(by + settings, sort=False, as_index=False)[value].mean()
-    return means.loc[means.groupby(by, sort=False)[value].idxmin(), by + settings].to_dict("records")
+    return means.loc[means.groupby(by, sort=False)[value].idxmin(), by + settings].to_dict(
+        "records"
+    )

@@ -1,0 +1,55 @@
+"""The saved-model format: a safetensors file whose metadata holds a version and a JSON header."""
+
+import hashlib
+import json
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import safetensors
+import safetensors.torch
+from torch import Tensor
+
+from spenlib.files import write_atomically
+
+FORMAT, VERSION = "spenlib.SetRegressor", 1
+
+
+def _digest(header: str, tensors: Mapping[str, Tensor]) -> str:
+    digest = hashlib.sha256(header.encode())
+    for name in sorted(tensors):
+        digest.update(tensors[name].numpy().tobytes())
+    return digest.hexdigest()
+
+
+def save(
+    path: str | os.PathLike[str], header: Mapping[str, Any], tensors: Mapping[str, Tensor]
+) -> None:
+    """Write a model atomically."""
+    text = json.dumps(header, default=lambda number: number.item())
+    copies = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    metadata = {"format": FORMAT, "version": str(VERSION), "header": text}
+    write_atomically(
+        path, safetensors.torch.save(copies, metadata | {"sha256": _digest(text, copies)})
+    )
+
+
+def load(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """Read a model's header and tensors. No code in the file is run."""
+    try:
+        with safetensors.safe_open(os.fspath(path), "pt") as file:
+            metadata = file.metadata() or {}
+            # A copy, so that the model does not depend on the file's mapping.
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"{path} is truncated or not a saved model: {error}") from None
+    if metadata.get("format") != FORMAT:
+        raise ValueError(f"{path} is a safetensors file, but not a saved SetRegressor")
+    if metadata.get("version") != str(VERSION):
+        raise ValueError(
+            f"{path} has format version {metadata.get('version')}, and this spenlib reads "
+            f"version {VERSION}. A newer spenlib wrote it: upgrade to load it."
+        )
+    if metadata.get("sha256") != _digest(metadata.get("header", ""), tensors):
+        raise ValueError(f"{path} is damaged: its contents have the wrong hash")
+    return json.loads(metadata["header"]), tensors
