@@ -27,22 +27,33 @@ from spenlib.randomness import seeded
 
 chapter = Chapter("other_claims", globals())
 
+
 # %% tags=["hide-cell", "nbval-ignore-output"]
-cells = grid(method=["SMLE", "E2E"], energy="concatenation", activation=None, seed=100)
-cells += grid(method="E2E", energy="MLP", activation="relu", seed=100)
-draws = [cell | clusters.random_setting(draw) for cell in cells for draw in range(tuning_draws)]
-chapter.run("other_claims_tuning", clusters.tuning_trial, draws)
-tuning = pd.concat(
-    [chapter.recorded(name) for name in ("table1_tuning", "other_claims_tuning")], ignore_index=True
-)
-tuning["variant"] = (
-    tuning.method + ", " + tuning.energy + tuning.activation.map({"relu": ", ReLU"}).fillna("")
-)
+def named(*records):
+    rows = pd.concat(map(chapter.recorded, records), ignore_index=True)
+    relu = rows.activation.map({"relu": ", ReLU"}).fillna("").where(rows.method == "E2E", "")
+    return rows.assign(variant=rows.method + ", " + rows.energy + relu)
+
+
+cells = grid(method="SMLE", energy="concatenation", activation="relu")
+cells += grid(method="E2E", energy="concatenation", activation="softplus")
+cells += grid(method="E2E", energy="MLP", activation="relu")
+draws = [
+    cell | clusters.random_setting(draw) | {"seed": 100}
+    for cell in cells
+    for draw in range(tuning_draws)
+]
+knobs = ["learning_rate", "step_size", "sharpness"]
+if tuning_draws:
+    tried = chapter.run("other_claims_tuning", clusters.tuning_trial, draws)
+    leaders = best_settings(tried, list(cells[0]), knobs, top=3)
+    repeats = [run for leader in leaders for run in grid(**leader, seed=range(101, 104))]
+    chapter.run("other_claims_finalists", clusters.tuning_trial, repeats)
+tuning = named("table1_tuning", "other_claims_tuning")
+finalists = named("table1_finalists", "other_claims_finalists")
 recipes = {
     recipe.pop("variant"): recipe
-    for recipe in best_settings(
-        tuning, ["variant", "method", "energy"], ["learning_rate", "step_size", "sharpness"]
-    )
+    for recipe in best_settings(finalists, ["variant", "method", "energy"], knobs)
 }
 recipes["E2E, MLP, ReLU"]["activation"] = "relu"
 recipes["SMLE, MLP, flat start"] = recipes["SMLE, MLP"] | {"sharpness": 0.5, "learning_rate": 1e-3}

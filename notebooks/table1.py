@@ -8,8 +8,8 @@
 #
 # Each of the four cells gets the same random draws of three settings, all log-uniform: Adam's rate
 # (0.001 to 0.3), the initial step size of the descent or of HMC (0.001 to 1), and how steep the
-# energy starts (1 to 16). A cell keeps the draw with the least validation cost. A run makes 2,000
-# end-to-end updates or 600 of SMLE, which take about as long, and keeps its best checkpoint on
+# energy starts (1 to 16). A cell's three best draws on validation run on three more seeds, and it
+# keeps the one with the least mean cost. A run makes 2,000 end-to-end updates or 600 of SMLE, which take about as long, and keeps its best checkpoint on
 # validation.
 
 # %% tags=["parameters", "hide-cell"]
@@ -17,7 +17,8 @@ seed = 0
 device = "cpu"
 seeds = 1
 k = 8
-tuning_draws = 0  # 0 reuses the recorded tuning
+tuning_draws = 0  # 0 reuses the recorded draws
+finalists = 0  # 0 reuses the recorded choice among them
 
 # %% tags=["hide-cell"]
 import matplotlib.pyplot as plt
@@ -37,8 +38,12 @@ cells = grid(method=["SMLE", "E2E"], energy=["GMM", "MLP"], seed=100)
 draws = [cell | clusters.random_setting(draw) for cell in cells for draw in range(tuning_draws)]
 chapter.run("table1_tuning", clusters.tuning_trial, draws)
 tuning = chapter.recorded("table1_tuning")
-tuned = best_settings(tuning, ["method", "energy"], ["learning_rate", "step_size", "sharpness"])
-pd.DataFrame(tuned).set_index(["method", "energy"])
+keys, knobs = ["method", "energy"], ["learning_rate", "step_size", "sharpness"]
+leaders = best_settings(tuning, keys, knobs, top=finalists)
+repeats = [run for leader in leaders for run in grid(**leader, seed=range(101, 104))]
+chapter.run("table1_finalists", clusters.tuning_trial, repeats)
+tuned = best_settings(chapter.recorded("table1_finalists"), keys, knobs)
+pd.DataFrame(tuned).set_index(keys)
 
 # %% [markdown]
 # ## The table

@@ -1,2 +1,3 @@
 seeds: 10
 tuning_draws: 16
+finalists: 3

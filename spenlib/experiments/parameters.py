@@ -50,6 +50,9 @@ def convert(given: Mapping[str, Any], default: Mapping[str, Any]) -> dict[str, A
             raise unknown("parameter", str(name), default)
         kind = _LIMITS.get(name, type(default[name]))
         try:
+            # YAML leaves 1e3 as text, and pydantic reads that text as a float only.
+            if kind is int and isinstance(value, str) and "e" in value.lower():
+                value = pydantic.TypeAdapter(float).validate_python(value)
             if kind is list:
                 kind = pydantic.conlist(type(default[name][0]), min_length=1)
                 if isinstance(value, str):

@@ -77,10 +77,9 @@ def summary(
 
 
 def best_settings(
-    rows: pd.DataFrame, by: list[str], settings: list[str], value: str = "validation"
+    rows: pd.DataFrame, by: list[str], settings: list[str], value: str = "validation", top: int = 1
 ) -> list[dict[str, Any]]:
-    """Return, for each group of tuning runs, the settings with the least mean `value`."""
+    """Return, for each group of tuning runs, the `top` settings with the least mean `value`."""
     means = rows.groupby(by + settings, sort=False, as_index=False)[value].mean()
-    return means.loc[means.groupby(by, sort=False)[value].idxmin(), by + settings].to_dict(
-        "records"
-    )
+    best = means.sort_values(value, kind="stable").groupby(by).head(top).sort_index()
+    return best[by + settings].to_dict("records")

@@ -38,11 +38,9 @@ class _Scaled(nn.Module):
 class Sorter(nn.Module):
     """Scores each number for each position, with one small network shared by the numbers."""
 
-    def __init__(
-        self, method: str, protocol: str, d: int, score_scale: float, generator: Generator
-    ) -> None:
+    def __init__(self, method: str, protocol: str, d: int, generator: Generator) -> None:
         super().__init__()
-        self.method, self.authors, self.score_scale = method, protocol == "authors", score_scale
+        self.method, self.authors = method, protocol == "authors"
         self.network = perceptron(1, 32, d, activation=nn.ReLU, generator=generator)
         self.noise_scale = sl.NoiseScale(d)
         unit = _AUTHORS_NOISE if self.authors else 1.0
@@ -54,7 +52,7 @@ class Sorter(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """Map numbers (B, d) to scores (B, d, d)."""
-        return self.score_scale * self.network(x[..., None])
+        return self.network(x[..., None])
 
     def loss(self, x: Tensor, *, generator: Generator | None = None) -> Tensor:
         """Return the method's training loss on sequences (B, d)."""
@@ -76,8 +74,6 @@ def fit(
     *,
     steps: int = 400,
     learning_rate: float = 0.1,
-    sigma_rate: float = 6e-4,
-    score_scale: float = 1.0,
     seed: int = 0,
     device: str = "cpu",
 ) -> Sorter:
@@ -85,7 +81,7 @@ def fit(
     check_choice("method", method, METHODS)
     authors = check_choice("protocol", protocol, PROTOCOLS) == "authors"
     generator, like = seeded(seed), torch.empty(0, device=check_device(device))
-    model = Sorter(method, protocol, check_count("d", d, 2), score_scale, generator).to(like)
+    model = Sorter(method, protocol, check_count("d", d, 2), generator).to(like)
     fresh = ((uniform((BATCH, d), like, generator),) for _ in itertools.count())
     batches: Iterator[tuple[Tensor]] = itertools.repeat(next(fresh)) if authors else fresh
     sl.train(
@@ -96,7 +92,7 @@ def fit(
         patience=50 if authors else None,
         optimizers=[
             torch.optim.Adam(model.network.parameters(), learning_rate, fused=True),
-            torch.optim.SGD(model.noise_scale.parameters(), sigma_rate),
+            torch.optim.SGD(model.noise_scale.parameters(), 6e-4),
         ],
         clip=None,
         generator=generator,

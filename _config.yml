@@ -1,0 +1,26 @@
+title: Randomized Structured Prediction
+author: the spenlib authors
+copyright: "2027"
+only_build_toc_files: true
+exclude_patterns: [.venv, _build, _runs, .pytest_cache, "notebooks/*.py"]
+bibtex_bibfiles: [book/references.bib]
+
+execute:
+  execute_notebooks: "off"
+
+parse:
+  myst_enable_extensions: [colon_fence, dollarmath]
+
+sphinx:
+  extra_extensions: [sphinx.ext.autodoc, sphinx.ext.napoleon, sphinx-mathjax-offline]
+  config:
+    autodoc_member_order: bysource
+    autodoc_typehints: none
+    bibtex_reference_style: author_year
+    html_css_files: [book.css]
+    html_static_path: [book/static]
+    html_theme_options:
+      navbar_persistent: []
+      use_download_button: true
+    nb_output_stderr: remove
+    napoleon_use_ivar: true

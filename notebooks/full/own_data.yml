@@ -1,0 +1,3 @@
+seeds: 3
+benchmark: [all]
+rival: true

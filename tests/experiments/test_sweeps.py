@@ -1,0 +1,57 @@
+import pandas as pd
+import pytest
+import torch
+
+from spenlib.experiments import clusters, floors, records, sweeps
+from spenlib.experiments.sweeps import grid, sweep
+
+
+def test_a_sweep_resumes_and_changed_code_reuses_nothing(tmp_path, monkeypatch):
+    log, cache = tmp_path / "log", tmp_path / "cache"
+
+    def trial(n):
+        with log.open("a") as file:
+            file.write(str(n))
+        if log.read_text() == "012":
+            raise KeyboardInterrupt
+        return {"square": torch.tensor(n * n)}
+
+    def run():
+        return sweep(trial, grid(n=range(4)), jobs=1, cache=cache, progress=False)
+
+    with pytest.raises(KeyboardInterrupt):
+        run()
+    assert run().square.tolist() == run().square.tolist() == [0, 1, 4, 9]
+    assert log.read_text() == "01223"
+    monkeypatch.setattr(sweeps, "source_hash", lambda: "edited")
+    run()
+    assert log.read_text() == "012230123"
+
+
+def test_local_processes_and_a_dask_cluster_give_the_same_rows():
+    from distributed import LocalCluster
+
+    settings = grid(method=["E2E", "SMLE"], steps=2, seed=range(2))
+    tables = [sweep(clusters.tuning_trial, settings, jobs=jobs, progress=False) for jobs in (1, 2)]
+    with LocalCluster(
+        n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None
+    ) as cluster:
+        address = cluster.scheduler_address
+        tables.append(sweep(clusters.tuning_trial, settings, scheduler=address, progress=False))
+        assert cluster.scheduler.n_tasks >= len(settings)
+    assert tables[0].validation.nunique() == 4
+    for table in tables[1:]:
+        pd.testing.assert_series_equal(table.validation, tables[0].validation, check_exact=True)
+
+
+def test_the_independent_floor_formula_matches_enumeration(g):
+    points, targets = torch.rand(4, 2, generator=g), torch.rand(5, 2, generator=g)
+    q, draws = torch.tensor([0.1, 0.2, 0.3, 0.4]), torch.cartesian_prod(*[torch.arange(4)] * 3)
+    expected = torch.cdist(targets, points).square()[:, draws].amin(-1).mean(0) @ q[draws].prod(1)
+    found = floors.expected_minimum(q, *floors.rank_points(points, targets), 3)
+    torch.testing.assert_close(found, expected)
+
+
+def test_intervals_are_students():
+    assert records.interval(pd.Series([1.0, 2.0, 3.0]), 2) == "2.00 ± 2.48"
+    assert records.interval(pd.Series([1.0]), 1) == "1.0"

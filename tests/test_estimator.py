@@ -1,0 +1,173 @@
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import safetensors.torch
+import torch
+from sklearn.base import clone
+from sklearn.impute import SimpleImputer
+from sklearn.model_selection import GridSearchCV, cross_val_score
+from sklearn.pipeline import make_pipeline
+from sklearn.utils.estimator_checks import parametrize_with_checks
+
+import spenlib as sl
+from spenlib import storage, tabular
+
+FIXTURES = Path(__file__).parent / "fixtures"
+ONE_ANSWER = "expects one answer a row; predict returns (N, K, D)"
+CANNOT_MEET = {
+    "check_regressors_train": ONE_ANSWER,
+    "check_regressor_multioutput": ONE_ANSWER,
+    "check_regressors_no_decision_function": "predict_proba ranks the K answers",
+}
+
+
+def quick(k=2, **options):
+    return sl.SetRegressor(k, **{"width": 8, "max_steps": 10, "random_state": 0} | options)
+
+
+def branches(rows, seed):
+    """y is 1 + x with probability x, and otherwise -1 - x."""
+    random = np.random.default_rng(seed)
+    x = random.uniform(size=rows)
+    return x[:, None], np.where(random.uniform(size=rows) < x, 1 + x, -1 - x) + random.normal(
+        0, 0.05, rows
+    )
+
+
+@pytest.fixture
+def frame():
+    return pd.DataFrame(np.random.default_rng(0).normal(size=(40, 3)), columns=["a", "b", "c"])
+
+
+@parametrize_with_checks([quick()], expected_failed_checks=lambda _: CANNOT_MEET, xfail_strict=True)
+def test_scikit_learn_checks(estimator, check):
+    check(estimator)
+
+
+def test_both_branches_are_found_with_their_probabilities(device):
+    estimator = sl.SetRegressor(2, max_steps=500, random_state=0, device=device).fit(
+        *branches(3000, 0)
+    )
+    X, y = branches(2000, 1)
+    predictions, probabilities = estimator.predict(X), estimator.predict_proba(X)
+    assert predictions.shape == (2000, 2, 1)
+    cost = sl.oracle_cost(torch.tensor(predictions), torch.tensor(y[:, None])).item()
+    assert -estimator.score(X, y) == pytest.approx(cost)
+    assert cost < 1.3 * 0.05**2
+    assert np.abs((probabilities * (predictions[..., 0] > 0)).sum(1) - X[:, 0]).mean() < 0.04
+
+
+def test_a_prediction_that_never_wins_is_replaced(g):
+    x, y = (torch.tensor(part).float().view(-1, 1) for part in branches(500, 0))
+    model = tabular.TabularSPEN(1, 1, 4, 8, generator=g).eval()
+    model.starts.points.data[1:] += 100
+    assert sl.win_shares(model(x), y).count_nonzero() == 1
+    tabular.revive(model, x, y, g)
+    assert sl.win_shares(model(x), y).min() > 0.02
+
+
+def test_it_works_with_scikit_learn_tools(frame):
+    y = frame[["a", "b"]] ** 2
+    pipeline = make_pipeline(SimpleImputer(), quick())
+    assert (cross_val_score(pipeline, frame.mask(frame > 2), y, cv=2) < 0).all()
+    search = GridSearchCV(quick(), {"k": [1, 6]}, cv=2).fit(frame, y)
+    assert search.predict(frame).shape == (40, 6, 2)
+    fitted = search.best_estimator_
+    for copy in (pickle.loads(pickle.dumps(fitted)), clone(fitted).fit(frame, y)):
+        np.testing.assert_array_equal(copy.predict(frame), fitted.predict(frame))
+
+
+@pytest.mark.parametrize(("scale", "shift"), [(1e-30, 0), (1e30, 0), (1, 1e9)])
+def test_any_scale_and_constant_columns_just_work(scale, shift, frame):
+    X, y = frame.assign(same=0.1), frame[["a", "b"]].assign(same=0.3)
+    expected = quick().fit(X, y).predict(X)
+    X, y = scale * X + shift, scale * y + shift
+    found = quick().fit(X, y).predict(X.assign(same=5.0))
+    np.testing.assert_allclose((found - shift) / scale, expected, atol=1e-3)
+    assert (found[..., 2] == y.same[0]).all()
+
+
+def test_a_constant_target_is_predicted_exactly(frame):
+    assert (quick().fit(frame, np.full(40, 0.1)).predict(frame) == 0.1).all()
+
+
+def test_fitting_and_predicting_work_in_every_grad_mode(frame):
+    expected = quick().fit(frame, frame.a).predict(frame)
+    for mode in (torch.no_grad, torch.inference_mode):
+        with mode():
+            np.testing.assert_array_equal(quick().fit(frame, frame.a).predict(frame), expected)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda f: (f.assign(b=f.b.mask(f.index == 7)), f.a), "missing value.*row 7, column 'b'"),
+        (lambda f: (f.assign(b=pd.array([None] * 40, "Int64")), f.a), "missing value.*column 'b'"),
+        (lambda f: (f, f.a.mask(f.index == 3, np.inf).to_numpy()), "y has a missing value.*row 3"),
+        (lambda f: (f.assign(town="Haifa"), f.a), "column 'town' of X holds text"),
+        (
+            lambda f: (f.assign(t=pd.Timestamp("2020-01-01")), f.a),
+            "column 't' of X holds text or dates",
+        ),
+        (lambda f: (f, ["high"] * 40), "y holds text"),
+        (lambda f: (f, f.a[:30]), "X has 40 rows but y has 30"),
+        (lambda f: (f[:2], f.a[:2]), "need at least 2 rows"),
+    ],
+)
+def test_bad_tables_name_their_cause_and_lose_nothing(spoil, message, frame):
+    estimator = quick().fit(frame, frame.a)
+    before = estimator.predict(frame)
+    with pytest.raises(ValueError, match=message):
+        estimator.fit(*spoil(frame))
+    np.testing.assert_array_equal(estimator.predict(frame), before)
+
+
+def test_changed_columns_are_refused(frame):
+    estimator = quick().fit(frame, frame[["a", "b"]])
+    for changed in (frame[["b", "a", "c"]], frame[["a", "b"]], frame.rename(columns={"c": "d"})):
+        with pytest.raises(ValueError, match="feature names"):
+            estimator.predict(changed)
+    with pytest.raises(ValueError, match="y has columns"):
+        estimator.score(frame, frame[["b", "a"]])
+    numbered = pd.DataFrame(frame.to_numpy())
+    with pytest.raises(ValueError, match="columns"):
+        quick().fit(numbered, frame.a).predict(numbered[[1, 0, 2]])
+
+
+def test_a_saved_model_loads_whole(frame, tmp_path):
+    estimator, path = quick(np.int64(3)).fit(frame, frame[["a"]]), tmp_path / "my model"
+    estimator.save(path)
+    loaded = sl.SetRegressor.load(str(path))
+    assert vars(loaded).keys() == vars(estimator).keys()
+    assert loaded.get_params() == estimator.get_params()
+    np.testing.assert_array_equal(loaded.predict(frame), estimator.predict(frame))
+    np.testing.assert_array_equal(loaded.predict_proba(frame), estimator.predict_proba(frame))
+
+
+def test_format_version_1_still_loads():
+    estimator = sl.SetRegressor.load(FIXTURES / "format-1.safetensors")
+    stored = pd.read_csv(FIXTURES / "format-1.csv")
+    np.testing.assert_allclose(
+        estimator.predict(stored[["x"]])[..., 0], stored[["y0", "y1"]], atol=1e-4
+    )
+    np.testing.assert_allclose(estimator.predict_proba(stored[["x"]])[:, 0], stored.p0, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda data: data[:-9], "truncated"),
+        (lambda data: b"", "truncated"),
+        (lambda data: pickle.dumps(data), "not a saved model"),
+        (lambda data: data[:-1] + bytes([data[-1] ^ 1]), "wrong hash"),
+        (lambda data: safetensors.torch.save({"a": torch.ones(1)}), "not a saved SetRegressor"),
+        (lambda data: data.replace(b'"version":"%d"' % storage.VERSION, b'"version":"9"'), "newer"),
+    ],
+)
+def test_a_damaged_or_newer_file_gives_one_clear_error(damage, message, tmp_path):
+    (tmp_path / "model").write_bytes(damage((FIXTURES / "format-1.safetensors").read_bytes()))
+    with pytest.raises(ValueError, match=message):
+        sl.SetRegressor.load(tmp_path / "model")

@@ -1,0 +1,86 @@
+"""Installs into new environments, which borrow this one's dependencies to need no network."""
+
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+import zipfile
+from pathlib import Path
+
+import pytest
+from packaging.requirements import Requirement
+
+ROOT = Path(__file__).parents[1]
+BOOK_TOOLS = {
+    "jupyter_book",
+    "jupytext",
+    "papermill",
+    "matplotlib",
+    "seaborn",
+    "nbformat",
+    "myst_nb",
+}
+EXAMPLES = "\n".join(
+    re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S)
+)
+TABLE_1 = f"""
+import sys, spenlib
+from spenlib.experiments import clusters
+assert spenlib.__file__.startswith(sys.prefix), spenlib.__file__
+for method in ("E2E", "SMLE"):
+    for energy in ("GMM", "MLP"):
+        assert clusters.tuning_trial(method=method, energy=energy, steps=20)["validation"] < 0.1
+assert not {BOOK_TOOLS} & sys.modules.keys()
+"""
+
+
+def run(*command, cwd):
+    result = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    folder = tmp_path / "a checkout"
+    shutil.copytree(
+        ROOT / "spenlib", folder / "spenlib", ignore=shutil.ignore_patterns("__pycache__")
+    )
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, folder)
+    return folder
+
+
+def install_and_run(source, script, folder):
+    paths = sysconfig.get_paths("venv", {"base": str(folder), "platbase": str(folder)})
+    venv.create(folder, symlinks=sys.platform != "win32")
+    Path(paths["purelib"], "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    python = str(Path(paths["scripts"], "python"))
+    options = "--no-index", "--no-deps", "--no-build-isolation", "--ignore-installed"
+    run(python, "-I", "-m", "pip", "install", *options, source, cwd=folder)
+    run(python, "-I", "-c", script, cwd=folder)
+
+
+def test_the_wheel_is_lean_and_runs_the_readme(checkout, tmp_path):
+    run(sys.executable, "-m", "hatchling", "build", "-t", "wheel", cwd=checkout)
+    (wheel,) = (checkout / "dist").iterdir()
+    with zipfile.ZipFile(wheel) as archive:
+        assert "spenlib/py.typed" in archive.namelist()
+        (metadata,) = (
+            archive.read(n).decode() for n in archive.namelist() if n.endswith("METADATA")
+        )
+    needs = [Requirement(line) for line in re.findall(r"Requires-Dist: (.*)", metadata)]
+    required = {need.name.replace("-", "_") for need in needs if need.marker is None}
+    assert "torch" in required
+    assert not required & BOOK_TOOLS
+    assert "SetRegressor" in EXAMPLES
+    install_and_run(str(wheel), EXAMPLES + TABLE_1, tmp_path / "new env")
+
+
+def test_an_install_from_git_trains_table_1(checkout, tmp_path):
+    run("git", "init", cwd=checkout)
+    run("git", "add", ".", cwd=checkout)
+    identity = "-c", "user.name=test", "-c", "user.email=test@example.org", "-c", "commit.gpgsign=0"
+    run("git", *identity, "commit", "-m", "Test", cwd=checkout)
+    install_and_run(f"git+{checkout.as_uri()}", TABLE_1, tmp_path / "new env")
