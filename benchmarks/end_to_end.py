@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import spenlib as sl
-from benchmarks.harness import Work
+from benchmarks.harness import Case, Work
 from benchmarks.peer_energies import JAX, TORCH, X_DIM, Y_DIM, build, energy_of, per_input, to_jax
 from spenlib.randomness import seeded
 
@@ -17,9 +17,7 @@ from spenlib.randomness import seeded
 RATE = 1e-6
 
 
-def case(
-    kind: str, batch: int, k: int, width: int, steps: int
-) -> tuple[dict[str, Work], dict[str, Work], Work]:
+def case(kind: str, batch: int, k: int, width: int, steps: int) -> Case:
     """Return our interfaces, the peers, and a check that all give one loss and gradient."""
     g = seeded(0)
     x, y = torch.randn(batch, X_DIM, generator=g), torch.rand(batch, Y_DIM, generator=g)
@@ -60,7 +58,7 @@ def case(
         nonlocal state
         state = jax.block_until_ready(jax_update(state, *data))
 
-    losses = {
+    losses: dict[str, tuple[Any, list[Any]]] = {
         "default": (lambda g: model.loss(x, y, generator=g), list(model.parameters())),
         "plain PyTorch": (plain_loss, list(plain.values())),
     }

@@ -10,7 +10,9 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 Work = Callable[[], object]
-ROUNDS = 9
+Case = tuple[dict[str, Work], dict[str, Work], Work]
+"""Our interfaces and the peers by name, and a check that they compute the same thing."""
+ROUNDS = 7
 SECONDS_A_TURN = 0.06
 
 

@@ -11,16 +11,14 @@ from torchebm.core import BaseModel
 from torchebm.samplers import HamiltonianMonteCarlo
 
 import spenlib as sl
-from benchmarks.harness import Work
+from benchmarks.harness import Case, Work
 from benchmarks.peer_energies import JAX, TORCH, X_DIM, Y_DIM, build, energy_of, per_input, to_jax
 from spenlib.randomness import seeded
 
 WARMUP, DRAWS, STEPS, STEP_SIZE = 25, 10, 5, 0.02
 
 
-def case(
-    kind: str, batch: int, k: int, width: int
-) -> tuple[dict[str, Work], dict[str, Work], Work]:
+def case(kind: str, batch: int, k: int, width: int) -> Case:
     """Return our interfaces, the peers, and a check that all sample one energy alike."""
     g = seeded(0)
     x, start = torch.randn(batch, X_DIM, generator=g), torch.rand(batch, k, Y_DIM, generator=g)

@@ -10,10 +10,9 @@ from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
 import spenlib as sl
-from benchmarks.harness import Work
+from benchmarks.harness import Case, Work
 from spenlib.randomness import seeded
 
-Case = tuple[dict[str, Work], dict[str, Work], Work]
 EPSILON = -12.0
 
 
@@ -97,14 +96,14 @@ def matching(kind: str, batch: int, size: int, samples: int) -> Case:
     return ours, dict(peers), check
 
 
-def top_k(kind: str, queries: int, candidates: int, k: int) -> Case:
+def top_k(queries: int, candidates: int, k: int) -> Case:
     """The cost of the k nearest candidates: the direct loss, and NeuralSort's relaxation."""
     g = seeded(0)
     scores = torch.randn(queries, candidates, generator=g).requires_grad_()
     costs = (torch.rand(queries, candidates, generator=g) < 0.9) / k
 
-    def relaxed(values: Tensor, temperature: float = 1.0) -> Tensor:
-        weights = sl.neural_sort(values, k, temperature=temperature).sum(-2)
+    def relaxed(values: Tensor, temperature: float = 1.0, rows: int = k) -> Tensor:
+        weights = sl.neural_sort(values, rows, temperature=temperature)[..., :k, :].sum(-2)
         return (weights * costs).sum() / queries
 
     def check() -> None:
@@ -112,5 +111,9 @@ def top_k(kind: str, queries: int, candidates: int, k: int) -> Case:
         hard = sl.direct_loss(scores.detach(), costs, sl.TopK(k), sigma=0.0)
         np.testing.assert_allclose(relaxed(scores.detach().double(), 1e-7), hard, atol=1e-5)
 
-    peers: dict[str, Work] = {"NeuralSort": _gradient(scores, lambda: relaxed(scores))}
+    # As published it relaxes the whole permutation matrix, though the loss needs k rows only.
+    peers: dict[str, Work] = {
+        "NeuralSort": _gradient(scores, lambda: relaxed(scores, rows=candidates)),
+        "NeuralSort, k rows": _gradient(scores, lambda: relaxed(scores)),
+    }
     return _ours(scores, costs, sl.TopK(k), 1), peers, check

@@ -31,7 +31,7 @@ import spenlib as sl
 from spenlib import plots
 from spenlib.datasets import load_digits
 from spenlib.experiments.chapter import Chapter
-from spenlib.experiments.records import best_settings, interval, summary
+from spenlib.experiments.records import best_settings, interval
 from spenlib.experiments.sweeps import grid
 from spenlib.randomness import layer, seeded
 

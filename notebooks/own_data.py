@@ -76,7 +76,7 @@ print(np.array_equal(loaded.predict(X_test), poses))
 #
 # - **Scaling.** Inputs are standardised. Targets share one scale, so the cost is squared distance in *your*
 #   units: standardise them first if those units are not comparable.
-# - **The model.** A network gives a centre and a spread for each row. In those units, $K$ learned starts, which
+# - **The model.** A network gives a spread and a centre for each row, the centre as a correction to ridge regression. In those units, $K$ learned starts, which
 #   move with the input, take two steps down an energy. So the model contains a K-head network and refines it.
 # - **Stopping.** It trains up to three runs, each four times as long as the last, and keeps the best checkpoint
 #   on 15% of the rows. Those rows also decide whether to widen the sets, which overfitting makes too narrow.

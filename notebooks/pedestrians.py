@@ -48,7 +48,6 @@ scene_steps = 8000
 from pathlib import Path
 
 import matplotlib.pyplot as plt
-import pandas as pd
 
 from spenlib.experiments import paths
 from spenlib.experiments.chapter import Chapter

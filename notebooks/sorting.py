@@ -58,7 +58,7 @@ print(result)
 # %% [markdown]
 # ## The comparison
 #
-# The three direct variants meet **Gumbel-Sinkhorn** {cite:p}`mena2018`, which replaces the argmax by a
+# The three direct variants meet **Gumbel-Sinkhorn**, the slides' baseline from Mena et al., which replaces the argmax by a
 # smooth map. It normalises the rows and the columns of $e^{\mu + \gamma}$ in turn, ten times, and
 # trains on the squared error of the softly sorted numbers. All methods share the network, the data,
 # Adam, batches of 10 sequences and 5 noise samples. All are tested with the hard matching and no noise.

@@ -130,7 +130,8 @@ class SetRegressor(RegressorMixin, BaseEstimator):
         return torch.from_numpy(np.ascontiguousarray(standard, np.float32))
 
     def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
-        """Fit to inputs (N, P) and one target a row, (N,) or (N, D). A failed fit changes nothing."""
+        """Fit to inputs (N, P) and one target a row, (N,) or (N, D)."""
+        # Fit a copy, so that a failure or an interruption leaves this estimator as it was.
         fitted = type(self)(**self.get_params(deep=False))
         fitted._fit(X, y)
         self.__dict__ = {key: v for key, v in vars(self).items() if not key.endswith("_")}
@@ -236,8 +237,9 @@ class SetRegressor(RegressorMixin, BaseEstimator):
         """Read a model written by :meth:`save`. Loading runs no code from the file."""
         header, tensors = storage.load(path)
         estimator = cls(**header["parameters"])
-        vars(estimator).update(header["attributes"])
-        vars(estimator).update({name: tensors.pop(name).numpy() for name in _SCALES})
+        scales = {name: tensors.pop(name).numpy() for name in _SCALES}
+        for name, value in (header["attributes"] | scales).items():
+            setattr(estimator, name, value)
         if header["feature_names"]:
             estimator.feature_names_in_ = np.array(header["feature_names"], dtype=object)
         estimator.model_ = TabularSPEN(**header["sizes"], generator=seeded(0)).eval()

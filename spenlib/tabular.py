@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 
 import torch
+from sklearn.linear_model import RidgeCV
 from torch import Generator, Tensor, nn
 from torch.nn import functional
 
@@ -13,8 +14,8 @@ from spenlib.continuous.energies import MLPEnergy
 from spenlib.continuous.optimizers import GradientDescent
 from spenlib.continuous.spen import RandomizedSPEN
 from spenlib.continuous.starts import LearnedStarts
-from spenlib.oracle import cost_table, oracle_cost, squared_distance, win_shares
-from spenlib.randomness import layer, normal, perceptron
+from spenlib.oracle import cost_table, oracle_cost, squared_distance
+from spenlib.randomness import integers, layer, perceptron
 from spenlib.training import train
 
 Data = Sequence[Tensor]
@@ -37,18 +38,27 @@ class TabularSPEN(nn.Module):
         self.k, self.sizes = k, {"x_dim": x_dim, "y_dim": y_dim, "k": k, "width": width}
         self.relevance = nn.Parameter(torch.ones(x_dim))
         self.encoder = perceptron(x_dim, width, width, width, generator=generator).append(nn.SiLU())
-        for linear in self.encoder[::2]:
-            linear.weight.data.mul_(1.5)
+        for weight in list(self.encoder.parameters())[::2]:
+            weight.data.mul_(1.5)
         features, region = width + x_dim, Gaussian(0, 0.5)
         self.frame = layer(nn.Linear, features, 2 * y_dim, generator=generator)
         for parameter in self.frame.parameters():
             nn.init.zeros_(parameter)
-        self.starts = LearnedStarts(k, y_dim, region=region, x_dim=features, generator=generator)
+        starts = LearnedStarts(k, y_dim, region=region, x_dim=features, generator=generator)
         energy = MLPEnergy(features, y_dim, region=region, sharpness=2, generator=generator)
-        self.spen = RandomizedSPEN(energy, self.starts, GradientDescent(2, step_size=0.3))
+        self.spen = RandomizedSPEN(energy, starts, GradientDescent(2, step_size=0.3))
         self.ranker = perceptron(features, width // 2 + 1, k, generator=generator)
+        self.trend = layer(nn.Linear, x_dim, y_dim, generator=generator).requires_grad_(False)
         self.register_buffer("y_std", torch.ones(y_dim))
         self.register_buffer("stretch", torch.ones(()))
+
+    def fit_trend(self, x: Tensor, y: Tensor) -> None:
+        """Start the centre at a ridge regression, and the spread at its errors."""
+        penalties = torch.logspace(-2, 5, 15).tolist()
+        ridge = RidgeCV(penalties, alpha_per_target=True).fit(x.cpu().double(), y.cpu().double())
+        self.trend.weight.copy_(torch.as_tensor(ridge.coef_).view_as(self.trend.weight))
+        self.trend.bias.copy_(torch.as_tensor(ridge.intercept_))
+        self.y_std.copy_((y - self.trend(x)).square().mean(0).sqrt())
 
     def features(self, x: Tensor) -> Tensor:
         """Encode inputs. The inputs themselves are kept, for what is linear."""
@@ -56,15 +66,17 @@ class TabularSPEN(nn.Module):
         x = 6 * (x / 6).asinh() * self.relevance
         return torch.cat([self.encoder(x), x], 1)
 
-    def _predict(self, x: Tensor) -> tuple[Tensor, Tensor]:
+    def parts(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the predictions (B, K, D), and their centre and spread, each (B, D)."""
         features = self.features(x)
         centre, spread = self.frame(features)[:, None].chunk(2, -1)
-        centre, spread = centre * self.y_std, functional.softplus(spread + 0.5) * self.y_std
-        return torch.addcmul(centre, spread, self.spen(features)), centre[:, 0]
+        centre = torch.addcmul(self.trend(x)[:, None], centre, self.y_std)
+        spread = functional.softplus(spread + 0.5) * self.y_std
+        return torch.addcmul(centre, spread, self.spen(features)), centre[:, 0], spread[:, 0]
 
     def forward(self, x: Tensor) -> Tensor:
         """Predict (B, K, D)."""
-        predictions = self._predict(x)[0]
+        predictions = self.parts(x)[0]
         return torch.lerp(predictions.mean(1, keepdim=True), predictions, self.stretch)
 
     def calibrate(self, x: Tensor, y: Tensor) -> float:
@@ -72,7 +84,7 @@ class TabularSPEN(nn.Module):
 
         Errors on the training rows are smaller than on new ones, so trained sets are too narrow.
         """
-        predictions = self._predict(x)[0]
+        predictions = self.parts(x)[0]
         middle = predictions.mean(1, keepdim=True)
         costs = [float(oracle_cost(torch.lerp(middle, predictions, s), y)) for s in _STRETCHES]
         self.stretch.fill_(_STRETCHES[costs.index(min(costs))])
@@ -84,7 +96,7 @@ class TabularSPEN(nn.Module):
 
     def loss(self, x: Tensor, y: Tensor, *, generator: Generator | None, aid: float = 0) -> Tensor:
         """Return the Oracle-K cost. `aid`, from 1 down to 0, relaxes it and anchors the centre."""
-        predictions, centre = self._predict(x)
+        predictions, centre, _ = self.parts(x)
         loss = oracle_cost(predictions, y, relax=0.3 * aid)
         return loss + 0.1 * aid * squared_distance(centre, y).mean() if aid else loss
 
@@ -99,7 +111,7 @@ def _train(
     progress: bool,
 ) -> float:
     """Train through one cycle of the learning rate, and return the best validation cost."""
-    special = {"relevance": {"lr": 5 * _RATE}, "starts.weight": {"lr": _RATE / 2}}
+    special = {"relevance": {"lr": 5 * _RATE}, "spen.starts.weight": {"lr": _RATE / 2}}
     rest = [(name, p) for name, p in model.named_parameters() if name not in special]
     groups = [{"params": [model.get_parameter(name)], **rate} for name, rate in special.items()]
     groups.append({"params": [p for name, p in rest if name.endswith("weight")]})
@@ -123,16 +135,19 @@ def _train(
 
 @torch.no_grad()
 def revive(model: TabularSPEN, x: Tensor, y: Tensor, generator: Generator) -> None:
-    """Move each start that all but never wins next to the busiest, whose targets they then share."""
-    starts = model.starts
-    assert starts.weight is not None
+    """Move each start that all but never wins onto a target of the busiest, to share its work."""
+    points, weight = model.spen.starts.parameters()
     for _ in range(3 * model.k):
-        shares = win_shares(model(x), y)
-        if shares.min() > 0.01 / model.k:
+        predictions, _, spread = model.parts(x)
+        winners = cost_table(predictions, y)[:, 0].argmin(1)
+        wins = winners.bincount(minlength=model.k)
+        if wins.min() > 0.02 * len(x) / model.k:
             break
-        idle, busy = shares.argmin(), shares.argmax()
-        nudge = 0.02 * normal(starts.points.shape[1:], x, generator)
-        starts.points[idle], starts.weight[idle] = starts.points[busy] + nudge, starts.weight[busy]
+        idle, busy = wins.argmin(), wins.argmax()
+        offsets = ((y - predictions[:, busy]) / spread).nan_to_num(0, 0, 0)[winners == busy]
+        offset = offsets[integers(len(offsets), 1, generator)][0]
+        # In many dimensions, a move all the way to one target is a move away from all others.
+        points[idle], weight[idle] = points[busy] + offset / len(offset), weight[busy]
 
 
 class _Ranking(nn.Module):
@@ -201,12 +216,12 @@ def fit_tabular(
         longest,
     ]
     held = [part[:_SAMPLE] for part in held]
-    # Aided predictions part late and all stay useful. Unaided ones each follow one mode from the
-    # start. Which is better depends on the data, and few rows cannot tell.
+    # Aided predictions part late and all stay useful. Unaided ones each follow one mode from
+    # the start. Which is better depends on the data, and few rows cannot tell.
     runs = []
     for aid in (1.0, 0.0) if len(x) >= 2000 else (1.0,):
         model = TabularSPEN(x.shape[1], y.shape[1], k, width, generator).to(x.device)
-        model.y_std.copy_(y.square().mean(0).sqrt())
+        model.fit_trend(x[:_SAMPLE], y[:_SAMPLE])
         runs.append((_train(model, data, held, first, aid, generator, progress), aid, model))
     (cost, aid, model), steps = min(runs), first
     for longer in later:
@@ -217,9 +232,7 @@ def fit_tabular(
             break
         cost, model, steps = rival_cost, rival, longer
     sample = [part[:_SAMPLE] for part in data]
-    revive(
-        model, *(torch.cat(parts) for parts in zip(sample, held, strict=True)), generator=generator
-    )
+    revive(model, sample[0], sample[1], generator)
     _fit_ranker(model, sample, held, min(steps, 800), generator)
     with torch.no_grad():
         return model.eval(), float(oracle_cost(model(held[0]), held[1]))

@@ -193,7 +193,7 @@ def train(
     except BaseException as error:
         good.restore()
         error.add_note(
-            f"Training stopped at step {len(history.loss) + 1}; the model has its last good weights."
+            f"Training stopped at step {len(history.loss) + 1}; the last good weights are kept."
         )
         raise
     finally:

@@ -1,6 +1,6 @@
 seeds: 3
 datasets: [mnist, fashion-mnist]
-steps: [1000, 1800]
+steps: [1000, 1200]
 long_steps: [3000, 6000]
 other_k: [1, 3, 9]
 tuning_steps: 250

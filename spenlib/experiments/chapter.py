@@ -1,7 +1,7 @@
 """What every notebook needs: checked parameters, live and recorded runs, and verdicts.
 
 The runner sets three environment variables. SPENLIB_CACHE is a folder for finished runs,
-SPENLIB_SCHEDULER a Dask address, and SPENLIB_RECORD the folder where a full-scale run puts its rows.
+SPENLIB_SCHEDULER a Dask address, and SPENLIB_RECORD the folder for a full-scale run's rows.
 """
 
 import difflib

@@ -77,7 +77,7 @@ class NeighbourModel(nn.Module):
         generator: Generator,
     ) -> None:
         super().__init__()
-        self.method, self.data, self.k, self.scale, self.bfloat16 = method, data, k, scale, bfloat16
+        self.method, self.data, self.k, self.scale, self.autocast = method, data, k, scale, bfloat16
         self.network = _network(8 if data == "digits" else 28, width, generator)
         self.network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         sigmas = dict(zip(DIRECT, [0.0, 1.0, sl.NoiseScale(EMBEDDING)], strict=True))
@@ -85,7 +85,7 @@ class NeighbourModel(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         """Embed images."""
-        with torch.autocast(images.device.type, torch.bfloat16, enabled=self.bfloat16):
+        with torch.autocast(images.device.type, torch.bfloat16, enabled=self.autocast):
             return self.network(images).float()
 
     def loss(self, images: Tensor, labels: Tensor, *, generator: Generator | None = None) -> Tensor:

@@ -31,7 +31,7 @@ def test_both_gradients_match_their_closed_forms(epsilon, device):
     sigma, n = mu.new_tensor([0.3, 1, 3]), 200_000
     loss, for_mu, for_sigma = gradients(sl.direct_loss, mu, c, sl.Categorical(), sigma, epsilon, n)
     p, tilted = (Categorical(logits=(mu + e * c) / sigma[:, None]) for e in (0, epsilon))
-    # One estimate has a standard deviation below 1 / |epsilon| for scores, and twice that for sigma.
+    # One estimate has a standard deviation below 1 / |epsilon|, or twice that for sigma.
     error = 4 / abs(epsilon) / n**0.5
     torch.testing.assert_close(3 * for_mu, (tilted.probs - p.probs) / epsilon, atol=error, rtol=0)
     expected = (tilted.entropy() - p.entropy()) / epsilon
