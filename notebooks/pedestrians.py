@@ -24,8 +24,9 @@
 # - **The walker's frame.** Paths are turned to the walker's heading and scaled by its speed. The output is a
 #   departure from constant velocity, as 12 weights on learned smooth curves.
 # - **Neighbours.** The observed paths of the six nearest people are encoded and averaged, the nearer counting more.
-# - **The predictor.** A hypernetwork energy {eq}`hyper` on the encoded input, and three steps of descent. The
-#   K-head network shares everything else.
+# - **The predictor.** A hypernetwork energy {eq}`hyper` on the encoded input, and three steps of descent.
+#   With *starts from x*, the learned starts also move with the input, and take two steps. The K-head network
+#   shares everything else.
 # - **Training.** minADE plus half of minFDE, on tracks that are mirrored, rescaled and sometimes roughened.
 #
 # The widths, loss weight and weight decay were chosen on `crowds_zara03` and `uni_examples`, the two recordings

@@ -18,7 +18,13 @@ from spenlib.datasets.pedestrians import OBSERVED, PREDICTED
 from spenlib.experiments.sweeps import Row
 from spenlib.randomness import normal, perceptron, seeded, uniform
 
-METHODS = ("constant velocity", "K heads", "SPEN, independent starts", "SPEN, learned starts")
+METHODS = (
+    "constant velocity",
+    "K heads",
+    "SPEN, independent starts",
+    "SPEN, learned starts",
+    "SPEN, starts from x",
+)
 K, CURVES, WIDTH, SOCIAL, BATCH = 20, 6, 128, 32, 128
 Predict = Callable[..., Tensor]
 
@@ -61,7 +67,8 @@ class Forecaster(nn.Module):
         waves = torch.sin((order + 0.5) * torch.pi * time) / (2 * order + 1)
         self.curves = nn.Parameter(torch.cat([time[None], waves]))
         region = sl.Gaussian(0, 0.5)
-        learned = sl.LearnedStarts(K, dim, region=region, generator=generator)
+        x_dim = WIDTH if method == "SPEN, starts from x" else None
+        learned = sl.LearnedStarts(K, dim, region=region, x_dim=x_dim, generator=generator)
         self.predictor: sl.KHeads | sl.RandomizedSPEN
         if method == "K heads":
             self.predictor = sl.KHeads(
@@ -72,7 +79,7 @@ class Forecaster(nn.Module):
             self.predictor = sl.RandomizedSPEN(
                 sl.HyperEnergy(WIDTH, dim, region=sl.Gaussian(), sharpness=3, generator=generator),
                 sl.UniformStarts(K, dim, region=region) if independent else learned,
-                sl.GradientDescent(3, step_size=0.3),
+                sl.GradientDescent(2 if x_dim else 3, step_size=0.3),
                 encoder=encoder,
             )
 
