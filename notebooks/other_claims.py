@@ -35,8 +35,7 @@ def named(*records):
     return rows.assign(variant=rows.method + ", " + rows.energy + relu)
 
 
-cells = grid(method="SMLE", energy="concatenation", activation="relu")
-cells += grid(method="E2E", energy="concatenation", activation="softplus")
+cells = grid(method="E2E", energy="concatenation", activation="softplus")
 cells += grid(method="E2E", energy="MLP", activation="relu")
 draws = [
     cell | clusters.random_setting(draw) | {"seed": 100}
