@@ -148,7 +148,8 @@ class _TwoLayerEnergy(ClosedFormEnergy):
         def gradient(y: Tensor) -> Tensor:
             first, top = layers(y)
             if smooth:
-                return pull(_dense(top.sigmoid_(), folded).mul_(first.sigmoid()), y)
+                inner = first.sigmoid() if first.requires_grad else first.sigmoid_()
+                return pull(_dense(top.sigmoid_(), folded).mul_(inner), y)
             return pull(_where_positive(_dense(top.detach().gt_(zero), folded), first, 0), y)
 
         def expansion(y: Tensor) -> tuple[Tensor, Tensor]:

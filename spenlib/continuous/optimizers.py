@@ -34,12 +34,16 @@ class GradientDescent(nn.Module):
         self.log_step_sizes = _log_parameter("step_size", step_size, steps)
         self.momentum = check_number("momentum", momentum, 0, 1)
 
+    def step_sizes(self, like: Tensor) -> Tensor:
+        """Return the step sizes, (steps,), with the dtype and device of `like`."""
+        return self.log_step_sizes.exp().to(like)
+
     def forward(
         self, landscape: Landscape, y: Tensor, generator: Generator | None = None
     ) -> Iterator[Tensor]:
         """Yield the point after each step."""
         velocity = None
-        for step_size in self.log_step_sizes.exp().to(y).unbind():
+        for step_size in self.step_sizes(y).unbind():
             gradient = landscape.gradient(y)
             if self.momentum and velocity is not None:
                 gradient = gradient.add(velocity, alpha=self.momentum)

@@ -8,6 +8,7 @@ import torch
 from torch import Generator, Tensor, nn
 
 from spenlib.checks import check_fits, check_tensor
+from spenlib.continuous.adjoint import differentiable_end
 from spenlib.continuous.domains import Box, Simplex
 from spenlib.continuous.landscape import (
     Energy,
@@ -17,7 +18,6 @@ from spenlib.continuous.landscape import (
     landscape_of,
 )
 from spenlib.continuous.optimizers import GradientDescent, LineSearch
-from spenlib.continuous.replay import linearised
 from spenlib.oracle import Cost, as_targets, cost_table, oracle_cost, squared_distance
 
 
@@ -123,6 +123,7 @@ class RandomizedSPEN(nn.Module):
         """Return M of each input's K predictions, for a loss that depends on those alone.
 
         With a built-in energy and gradient descent, only the chosen starts are back-propagated.
+        That is exact for first derivatives; for higher ones, index the result of :meth:`forward`.
 
         Args:
             x: Inputs, (B, ...).
@@ -140,17 +141,20 @@ class RandomizedSPEN(nn.Module):
     ) -> Tensor:
         items = torch.arange(len(start), device=start.device)[:, None]
         # Running the chosen starts a second time needs parts that are known to repeat themselves.
-        repeatable = type(self.optimizer) is GradientDescent and has_closed_form(self.energy)
-        if not (repeatable and torch.is_grad_enabled()):
+        descent = self.optimizer
+        if not (
+            type(descent) is GradientDescent
+            and has_closed_form(self.energy)
+            and torch.is_grad_enabled()
+        ):
             ends = self._descend(landscape, start, generator)
             return ends[items, choose(ends.detach())]
         with torch.inference_mode():
-            path = [start, *self.optimizer(landscape, start)]
+            path = [start.detach(), *descent(landscape, start)]
         with torch.no_grad():
-            chosen = choose(self._output(path.pop()))
+            chosen = choose(self._output(path[-1]))
         start = start[items, chosen]
-        if landscape.expansion is None:
+        if landscape.expansion is None or descent.momentum:
             return self._descend(landscape, start, generator)
-        visited = torch.stack(path, 2).detach()[items, chosen]
-        landscape = Landscape(landscape.energy, linearised(landscape.expansion, visited))
-        return self._descend(landscape, start.flatten(0, 1)[:, None], generator).view_as(start)
+        visited = torch.stack(path).permute(1, 2, 0, 3)[items, chosen]
+        return differentiable_end(landscape.expansion, start, visited, descent.step_sizes(start))
