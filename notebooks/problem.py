@@ -55,7 +55,7 @@ print(f"inside the unit square: {((y > 0) & (y < 1)).all(-1).float().mean():.1%}
 print(f"cost of the midpoint:   {sl.oracle_cost(modes.mean(1, keepdim=True), y):.3f}")
 print(f"cost of the two modes:  {sl.oracle_cost(modes, y):.3f}")
 
-# %% mystnb={"figure": {"caption": "The targets of four inputs. Their mean, the best single answer, is far from nearly all of them."}, "image": {"alt": "Four unit squares, each with two clusters of red points and a cross between the clusters."}} tags=["hide-input"]
+# %% mystnb={"figure": {"caption": "The targets of four inputs. Where the clusters are apart, their mean, the best single answer, falls in the gap."}, "image": {"alt": "Four unit squares, each with two clusters of red points and a cross between the clusters."}} tags=["hide-input"]
 figure, axes = plt.subplots(1, 4, figsize=(8, 2.6), sharex=True, sharey=True)
 for index, panel in enumerate(axes):
     panel.scatter(*y[index].T.cpu(), s=10, c="red", label="targets")

@@ -186,7 +186,8 @@ best = (
 chapter.glue(hundred=best.get(100, float("nan")), largest=best.iloc[-1])
 
 # %% [markdown]
-# Once the scores are mostly right, noise can only add errors, so the gradient for $\sigma$ lowers it.
+# Once the scores are mostly right, noise can only add errors, so the gradient for $\sigma$ lowers it. The bias of a
+# large negative $\epsilon$ ({doc}`theory`) pushes the same way.
 # {doc}`learned_noise` asks whether that helps.
 #
 # **Try next.** Set `steps` to 50. Which method needs the fewest?

@@ -153,6 +153,9 @@ chapter.claim(
 )
 
 # %% [markdown]
+# A large $\epsilon$ biases the gradient for $\sigma$ badly. Here the scores favour the wrong class, so more noise
+# would help, yet a large negative $\epsilon$ reverses the sign and asks for less.
+#
 # A small $\epsilon$ changes a share of solutions proportional to $|\epsilon|$, each by $1/|\epsilon|$, so the
 # variance grows as $1/|\epsilon|$. Often no solution in a batch changes, and the gradient is exactly zero.
 # `DirectLoss` reports that share, and enlarges $\epsilon$ when it is zero.

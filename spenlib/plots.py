@@ -49,7 +49,7 @@ def energy_panels(
         energies = energies - energies.amin(1, keepdim=True)
         paths = model(x, generator=seeded(1), trajectory=True).cpu()
         # The colours stop short of the steep corners, so that the basins show.
-        top = float(energies.quantile(0.8))
+        top = float(energies.quantile(0.5))
         for column, panel in enumerate(row):
             image = panel.imshow(
                 energies[column].view(100, 100), origin="lower", extent=(0, 1, 0, 1), vmax=top
