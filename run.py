@@ -3,6 +3,7 @@
 
 import hashlib
 import os
+import signal
 import subprocess
 import sys
 import venv
@@ -52,7 +53,10 @@ def main() -> int:
     install("dev,bench" if parse().command == "bench" else "dev")
     command = [str(PYTHON), "-m", "tools", *sys.argv[1:]]
     path = os.pathsep.join([str(PYTHON.parent), os.environ.get("PATH", "")])
-    return subprocess.call(command, env=os.environ | {"PATH": path, "PYTHONPATH": str(ROOT)})
+    child = subprocess.Popen(command, env=os.environ | {"PATH": path, "PYTHONPATH": str(ROOT)})
+    # Ctrl-C reaches the child too, which needs time to stop its kernel.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    return child.wait()
 
 
 if __name__ == "__main__":

@@ -49,8 +49,8 @@
 #
 # The step is reversible and preserves volume. Accepting the end point with probability
 # $\min(1, e^{-\delta})$, where $\delta$ is the change in $E(y) + \lVert r \rVert^2 / 2$, therefore
-# leaves {eq}`gibbs` invariant. At each visit a chain makes 25 moves of 5 steps while $h$ adapts
-# towards 75% acceptance, then 10 more that are kept.
+# leaves {eq}`gibbs` invariant. At each visit a chain makes 25 moves of 5 steps in which $h$ adapts
+# towards 75% acceptance and is then fixed, and then 10 more that are kept.
 #
 # To stay in the unit square, chains move logits $u$, with $y = s(u)$ for the sigmoid $s$. The change
 # of variables subtracts a log-Jacobian from the energy:

@@ -23,18 +23,30 @@ _CHUNK = 4096
 _SCALES = ("x_mean_", "x_scale_", "y_mean_", "y_scale_")
 
 
-def _numbers(name: str, values: Any) -> np.ndarray:
+def _table(values: Any) -> Any:
+    """Give a Series its name as a column label, and a masked array NaN where it is masked."""
+    if isinstance(values, np.ma.MaskedArray):
+        return values.astype(float).filled(np.nan)
+    return values.to_frame() if isinstance(values, pd.Series) else values
+
+
+def _column(name: str, label: object, column: pd.Series) -> pd.Series:
+    numbers = pd.to_numeric(column, errors="coerce")
+    if column.dtype.kind in "mM" or numbers.count() < column.count():
+        raise ValueError(
+            f"column {label!r} of {name} holds text or dates ({column.dtype}), not numbers. "
+            "Encode it, for example with OneHotEncoder, or drop it."
+        )
+    return numbers
+
+
+def _numbers(name: str, values: Any, first_row: int = 0) -> np.ndarray:
     """Return a table as a float array, or name the first column that is not all numbers."""
-    if isinstance(values, pd.Series):
-        values = values.to_frame()
     labels = getattr(values, "columns", None)
-    if isinstance(values, pd.DataFrame):
-        for label, dtype in values.dtypes.items():
-            if dtype.kind in "mM" or not (dtype.kind in "biufc" or _parses(values[label])):
-                raise ValueError(
-                    f"column {label!r} of {name} holds text or dates ({dtype}), not numbers. "
-                    "Encode it, for example with OneHotEncoder, or drop it."
-                )
+    if isinstance(values, pd.DataFrame) and any(t.kind not in "biufc" for t in values.dtypes):
+        values = pd.concat([_column(name, *item) for item in values.items()], axis=1)
+    elif isinstance(values, np.ndarray) and values.dtype.kind in "mM":
+        raise ValueError(f"{name} holds dates ({values.dtype}), not numbers")
     try:
         array: np.ndarray = check_array(
             values,
@@ -50,7 +62,7 @@ def _numbers(name: str, values: Any) -> np.ndarray:
     if not np.isfinite([array.min(), array.max()]).all():
         row, column = np.argwhere(~np.isfinite(array.reshape(len(array), -1)))[0]
         raise ValueError(
-            f"{name} has a missing value (NaN) or infinity in row {row}, column "
+            f"{name} has a missing value (NaN) or infinity in row {first_row + row}, column "
             f"{int(column) if labels is None else labels[column]!r}. Impute it or drop the row."
         )
     return array
@@ -58,10 +70,6 @@ def _numbers(name: str, values: Any) -> np.ndarray:
 
 def _columns(table: Any) -> list[str]:
     return [str(label) for label in getattr(table, "columns", [])]
-
-
-def _parses(column: pd.Series) -> bool:
-    return bool(pd.to_numeric(column, errors="coerce").count() == column.count())
 
 
 class SetRegressor(RegressorMixin, BaseEstimator):
@@ -114,7 +122,7 @@ class SetRegressor(RegressorMixin, BaseEstimator):
     def _targets(self, y: ArrayLike | None, rows: int) -> np.ndarray:
         if y is None:
             raise ValueError("SetRegressor requires y to be passed, but the target y is None")
-        targets = _numbers("y", y)
+        targets = _numbers("y", _table(y))
         if len(targets) != rows:
             raise ValueError(f"X has {rows} rows but y has {len(targets)}: lengths must match")
         return targets.reshape(rows, -1).astype(np.float64)
@@ -133,7 +141,7 @@ class SetRegressor(RegressorMixin, BaseEstimator):
         """Fit to inputs (N, P) and one target a row, (N,) or (N, D)."""
         # Fit a copy, so that a failure or an interruption leaves this estimator as it was.
         fitted = type(self)(**self.get_params(deep=False))
-        fitted._fit(X, y)
+        fitted._fit(_table(X), y)
         self.__dict__ = {key: v for key, v in vars(self).items() if not key.endswith("_")}
         self.__dict__.update(vars(fitted))
         return self
@@ -181,15 +189,19 @@ class SetRegressor(RegressorMixin, BaseEstimator):
 
     def _apply(self, X: ArrayLike, compute: Callable[[Tensor], Tensor], *shape: int) -> np.ndarray:
         """Run the model over X a chunk at a time, so that memory does not grow with its length."""
-        inputs = _numbers("X", X)
-        validate_data(self, X, reset=False, skip_check_array=True)
-        self._check_columns("X", X)
-        check_fits(f"the predictions for {len(inputs)} rows", 8 * len(inputs) * int(np.prod(shape)))
-        result = np.empty((len(inputs), *shape))
+        table = _table(X)
+        if not (isinstance(table, pd.DataFrame | np.ndarray) and table.ndim == 2 and table.size):
+            table = _numbers("X", table)
+        validate_data(self, table, reset=False, skip_check_array=True)
+        self._check_columns("X", table)
+        check_fits(f"the predictions for {len(table)} rows", 8 * len(table) * int(np.prod(shape)))
+        result, by_position = np.empty((len(table), *shape)), getattr(table, "iloc", table)
         with torch.inference_mode():
-            for first in range(0, len(inputs), _CHUNK):
+            for first in range(0, len(table), _CHUNK):
                 rows = slice(first, first + _CHUNK)
-                result[rows] = compute(self._inputs(inputs[rows])).numpy()
+                result[rows] = compute(
+                    self._inputs(_numbers("X", by_position[rows], first))
+                ).numpy()
         return result
 
     def predict(self, X: ArrayLike) -> np.ndarray:

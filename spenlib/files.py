@@ -1,6 +1,7 @@
 """Writing files so that an interruption leaves the old contents whole."""
 
 import os
+import shutil
 import uuid
 from pathlib import Path
 
@@ -16,6 +17,8 @@ def write_atomically(path: str | os.PathLike[str], contents: bytes) -> None:
             file.write(contents)
             file.flush()
             os.fsync(file.fileno())
+        if path.exists():
+            shutil.copymode(path, partial)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

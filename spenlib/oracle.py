@@ -5,7 +5,14 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from spenlib.checks import check_fits, check_number, check_positive, check_tensor
+from spenlib.checks import (
+    check_finite,
+    check_fits,
+    check_items,
+    check_number,
+    check_positive,
+    check_tensor,
+)
 
 Cost = Callable[[Tensor, Tensor], Tensor]
 """Maps predictions and targets, both (..., D), to one cost for each pair, (...)."""
@@ -27,6 +34,7 @@ def as_targets(y: Tensor, predictions: Tensor) -> Tensor:
             f"y must have shape ({batch}, {dim}) or ({batch}, M, {dim}) to match predictions "
             f"of shape {tuple(predictions.shape)}, got {tuple(y.shape)}"
         )
+    y = y if y.is_floating_point() else y.to(predictions.dtype)
     return y[:, None] if y.ndim == 2 else y
 
 
@@ -93,7 +101,9 @@ def oracle_cost(
 
 def win_shares(predictions: Tensor, y: Tensor, *, cost: Cost = squared_distance) -> Tensor:
     """Return the share of targets for which each of the K predictions is the closest, (K,)."""
-    winners = cost_table(predictions.detach(), y, cost).argmin(-1).flatten()
+    table = cost_table(predictions.detach(), y, cost)
+    check_items(table.isnan(), "predictions or targets hold NaN")
+    winners = table.argmin(-1).flatten()
     won = winners[:, None] == torch.arange(predictions.shape[1], device=winners.device)
     return won.float().mean(0).to(predictions.dtype)
 
@@ -112,11 +122,13 @@ def minimum_bayes_risk(
         One answer for each input, (B, D).
     """
     table = cost_table(predictions, predictions, cost)
+    check_finite("predictions", predictions)
     if weights is not None:
         if weights.shape != predictions.shape[:2]:
             raise ValueError(
                 f"weights must have shape {tuple(predictions.shape[:2])}, "
                 f"got {tuple(weights.shape)}"
             )
+        check_items(~(weights >= 0), "weights are negative or NaN")
         table = table * weights[:, :, None]
     return predictions.take_along_dim(table.sum(1).argmin(-1)[:, None, None], 1)[:, 0]

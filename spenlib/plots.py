@@ -1,4 +1,4 @@
-"""The book's figures, in one colour-blind-safe style. Needs Matplotlib and seaborn."""
+"""The book's figures, in one colour-blind-safe style. Needs the `book` extra."""
 
 from collections.abc import Mapping, Sequence
 

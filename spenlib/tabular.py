@@ -51,6 +51,7 @@ class TabularSPEN(nn.Module):
         self.trend = layer(nn.Linear, x_dim, y_dim, generator=generator).requires_grad_(False)
         self.register_buffer("y_std", torch.ones(y_dim))
         self.register_buffer("stretch", torch.ones(()))
+        self.float()
 
     def fit_trend(self, x: Tensor, y: Tensor) -> None:
         """Start the centre at a ridge regression, and the spread at its errors."""

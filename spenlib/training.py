@@ -1,7 +1,7 @@
 """The one training loop: batches, schedule, validation, progress and history."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -66,6 +66,13 @@ def minibatches(data: Batch, size: int, generator: Generator | None) -> Iterator
             yield [tensor.index_select(0, chosen) for tensor in data]
 
 
+def _restarting(source: Iterable[Batch]) -> Iterator[Batch]:
+    while (first := next(batches := iter(source), None)) is not None:
+        yield first
+        yield from batches
+    raise ValueError("data ran out of batches: lower steps, or pass a source that can restart")
+
+
 def _validation_cost(model: Any, validation: Batch | Callable[[], float]) -> float:
     model.eval()
     with torch.no_grad():
@@ -88,7 +95,7 @@ _SCHEDULES: dict[str, Callable[[float], float]] = {"cosine": _cosine, "constant"
 
 def train(
     model: nn.Module,
-    data: Batch | Iterator[Batch],
+    data: Batch | Iterable[Batch],
     *,
     steps: int = 1000,
     batch_size: int = 64,
@@ -107,7 +114,8 @@ def train(
 
     Args:
         model: Any module with such a ``loss`` method.
-        data: Tensors with one row an example, such as ``(x, y)``, or an iterator of batches.
+        data: Tensors with one row an example, such as ``(x, y)``, or a source of batches,
+            such as a generator or a DataLoader, which is restarted when it ends.
         steps: The most updates to make.
         batch_size: Rows in a batch, when `data` holds tensors.
         learning_rate: Adam's peak rate.
@@ -133,9 +141,11 @@ def train(
     rate = _SCHEDULES[check_choice("schedule", schedule, _SCHEDULES)]
     limit = math.inf if clip is None else check_positive("clip", clip)
     wait = math.inf if patience is None else check_count("patience", patience)
-    if not isinstance(data, Iterator):
-        _check_rows("data", data)
-        data = minibatches(data, check_count("batch_size", batch_size), generator)
+    if isinstance(data, Sequence | Tensor):
+        _check_rows("data", data)  # type: ignore[arg-type]
+        batches = minibatches(data, check_count("batch_size", batch_size), generator)  # type: ignore[arg-type]
+    else:
+        batches = _restarting(data)
     if validation is not None and not callable(validation):
         _check_rows("validation", validation)
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
@@ -152,13 +162,17 @@ def train(
     bar = tqdm(total=steps, desc="training", disable=not progress, leave=False)
     model.train()
     try:
-        for step, batch in zip(range(1, steps + 1), data, strict=False):
+        for step, batch in zip(range(1, steps + 1), batches, strict=False):
             done = (step - 1) / steps
             for parameter in parameters:
                 parameter.grad = None
             with torch.enable_grad():
                 options = loss_options(done) if loss_options else {}
                 loss = objective(*batch, generator=generator, **options)
+                if not loss.requires_grad:
+                    raise ValueError(
+                        "the loss has no gradient; LineSearch, for one, cannot be trained"
+                    )
                 loss.backward()
             gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
             norm = float(torch.stack(torch._foreach_norm(gradients)).norm())
@@ -190,6 +204,8 @@ def train(
                     best.save()
             elif step - least_step >= wait:
                 break
+        if validation is not None and not least_step:
+            raise FloatingPointError("the validation cost was never finite")
     except BaseException as error:
         good.restore()
         error.add_note(
@@ -202,7 +218,7 @@ def train(
         for group, peak in peaks:
             group["lr"] = peak
     history.best_step = len(history.loss)
-    if validation is not None and least_step:
+    if validation is not None:
         best.restore()
         history.best_step = least_step
     return history

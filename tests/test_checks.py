@@ -9,6 +9,10 @@ HUGE = 10**13
 x, y, scores = torch.zeros(2, 5), torch.zeros(2, 3, 2), torch.zeros(2, 3)
 
 
+def spen(*args, **options):
+    return sl.RandomizedSPEN(sl.GMMEnergy(5, 2), sl.UniformStarts(3, 2), *args, **options)
+
+
 @pytest.mark.parametrize(
     "call",
     [
@@ -47,6 +51,24 @@ def test_a_size_that_cannot_fit_is_refused(call):
         (lambda: sl.HyperEnergy(5, 2)(x.double(), y), "float64"),
         (lambda: sl.oracle_cost(y.numpy(), y), "torch.Tensor"),
         (lambda: check_device("cuda:99"), "'cuda:99' is not available"),
+        (lambda: sl.HyperEnergy(5, 2)(x, y.double()), "y is torch.float64"),
+        (lambda: spen(domain=sl.Box(10, 20)), "starts lie outside the domain"),
+        (lambda: spen(domain=sl.Simplex(3)), "do not divide into 3 classes"),
+        (lambda: spen(sl.LineSearch())(x / 0), "x must be finite"),
+        (lambda: spen().select(x, lambda p: p.sum(-1).argmin(-1)), r"shape \(2, M\)"),
+        (lambda: sl.train(spen(sl.LineSearch()), (x, y), progress=False), "LineSearch"),
+        (lambda: sl.win_shares(y / 0, y), "NaN in batch item 0"),
+        (lambda: sl.minimum_bayes_risk(y / 0), "NaN"),
+        (lambda: sl.minimum_bayes_risk(y, weights=scores - 1), "negative"),
+        (lambda: sl.sample_hmc(spen().energy, x, y, domain=sl.Simplex(2)), "must be a Box"),
+        (lambda: sl.StochasticMLE(spen().energy, y + 5, domain=sl.Box()), "outside the domain"),
+        (
+            lambda: sl.StochasticMLE(spen().energy, y, domain=sl.Box()).loss(
+                x, y + 5, torch.arange(2)
+            ),
+            "6 targets",
+        ),
+        (lambda: sl.direct_loss(scores, scores, lambda s: s.argsort()), "0s and 1s"),
         (lambda: check_device("gpu"), "'gpu' is not available"),
     ],
 )

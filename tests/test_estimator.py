@@ -112,6 +112,9 @@ def test_fitting_and_predicting_work_in_every_grad_mode(frame):
             lambda f: (f.assign(t=pd.Timestamp("2020-01-01")), f.a),
             "column 't' of X holds text or dates",
         ),
+        (lambda f: (f.assign(b=[pd.NA] + [1.0] * 39), f.a), "missing value.*row 0, column 'b'"),
+        (lambda f: (f, np.ma.masked_equal(np.arange(40), 5)), "missing value.*row 5"),
+        (lambda f: (np.zeros((40, 1), "datetime64[D]"), f.a), "X holds dates"),
         (lambda f: (f, ["high"] * 40), "y holds text"),
         (lambda f: (f, f.a[:30]), "X has 40 rows but y has 30"),
         (lambda f: (f[:2], f.a[:2]), "need at least 2 rows"),
@@ -171,3 +174,16 @@ def test_a_damaged_or_newer_file_gives_one_clear_error(damage, message, tmp_path
     (tmp_path / "model").write_bytes(damage((FIXTURES / "format-1.safetensors").read_bytes()))
     with pytest.raises(ValueError, match=message):
         sl.SetRegressor.load(tmp_path / "model")
+
+
+def test_a_series_a_long_table_and_a_double_default_dtype(frame, tmp_path):
+    torch.set_default_dtype(torch.float64)
+    try:
+        quick().fit(frame.a, frame.b).save(tmp_path / "model")
+        estimator = sl.SetRegressor.load(tmp_path / "model")
+        long = pd.concat([frame.a] * 200, ignore_index=True)
+        np.testing.assert_allclose(estimator.predict(long)[-40:], estimator.predict(frame.a), 1e-4)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    with pytest.raises(ValueError, match="row 7000"):
+        estimator.predict(long.mask(long.index == 7000))

@@ -128,3 +128,12 @@ def test_two_processes_train_like_one(tmp_path, monkeypatch, g):
     descend(model, x, y)
     for rank in range(2):
         torch.testing.assert_close(torch.load(tmp_path / f"{rank}.pt"), model.state_dict())
+
+
+def test_a_loader_restarts_and_an_exhausted_iterator_is_an_error():
+    loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(torch.ones(3)), 2)
+    assert len(train(Mean(), loader, steps=7).loss) == 7
+    with pytest.raises(ValueError, match="ran out of batches"):
+        train(Mean(), iter(loader), steps=7)
+    with pytest.raises(FloatingPointError, match="never finite"):
+        train(Mean(), steps=3, validation=lambda: float("nan"))

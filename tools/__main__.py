@@ -10,7 +10,7 @@ from pathlib import Path
 
 import nbformat
 
-from spenlib.experiments.parameters import ROOT, defaults
+from spenlib.experiments.parameters import ROOT
 from spenlib.experiments.records import RECORDED
 from spenlib.files import write_atomically
 from tools import book, notebooks
@@ -37,11 +37,10 @@ def _print_summary(path: Path) -> None:
 def reproduce(arguments: argparse.Namespace) -> None:
     """Run the chosen notebooks, and build the book from those runs."""
     given = notebooks.read_parameters(Path(arguments.file)) if arguments.file else {}
-    runs = notebooks.plan(arguments.notebooks, given | dict(arguments.parameter), arguments.full)
-    if arguments.publish and not arguments.full:
-        if any(defaults(name) | values != defaults(name) for name, values in runs.items()):
-            raise ValueError("committed notebooks are run at their defaults; drop the parameters")
-        runs = {name: {} for name in runs}
+    given |= dict(arguments.parameter)
+    if arguments.publish and given.keys() - ({"folder", "device"} if arguments.full else set()):
+        raise ValueError("--publish takes its parameters from the committed files; edit those")
+    runs = notebooks.plan(arguments.notebooks, given, arguments.full)
     os.environ["SPENLIB_CACHE"] = str(RUNS / "cache")
     if arguments.scheduler:
         os.environ["SPENLIB_SCHEDULER"] = arguments.scheduler

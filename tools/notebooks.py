@@ -46,6 +46,8 @@ def plan(chosen: Sequence[str], given: Mapping[str, Any], full: bool) -> dict[st
         if not any(key in default for default in known.values()):
             raise unknown("parameter", str(key), set().union(*known.values()))
     check_device(str(given.get("device", "cpu")))
+    if given.get("folder"):
+        given = {**given, "folder": str(Path(str(given["folder"])).expanduser().resolve())}
     runs = {}
     for name, default in known.items():
         path = NOTEBOOKS / "full" / f"{name}.yml"

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Generator, Tensor, nn
 
-from spenlib.checks import check_count, check_fits, check_tensor
+from spenlib.checks import check_count, check_finite, check_fits, check_tensor
 from spenlib.oracle import oracle_cost
 from spenlib.randomness import perceptron
 
@@ -17,7 +17,7 @@ class KHeads(nn.Module):
         x_dim: The size of an input, or of the encoder's output.
         y_dim: The size D of an output.
         k: The number of heads.
-        hidden: The widths of the hidden layers.
+        hidden: The widths of the hidden layers, or one width for two layers.
         centres: Where the heads begin, (K, D). Heads that begin far from the data never win.
         encoder: A module applied to x first.
         generator: The source of the initial weights.
@@ -28,7 +28,7 @@ class KHeads(nn.Module):
         x_dim: int,
         y_dim: int,
         k: int,
-        hidden: Sequence[int] = (64, 64),
+        hidden: int | Sequence[int] = 64,
         *,
         centres: Tensor | None = None,
         encoder: nn.Module | None = None,
@@ -36,6 +36,7 @@ class KHeads(nn.Module):
     ) -> None:
         super().__init__()
         self.shape = (check_count("k", k), check_count("y_dim", y_dim))
+        hidden = [hidden] * 2 if isinstance(hidden, int) else hidden
         widths = [check_count("x_dim", x_dim), *(check_count("hidden", h) for h in hidden)]
         check_fits("the network's weights", 4 * max(widths) * sum([k * y_dim, *widths[2:]]))
         self.encoder = nn.Identity() if encoder is None else encoder
@@ -49,14 +50,17 @@ class KHeads(nn.Module):
             weight.data.mul_(0.1)
             bias.data.copy_(centres.detach().flatten())
 
-    def forward(self, x: Tensor, *, generator: Generator | None = None) -> Tensor:
-        """Predict (B, K, D). The network is deterministic, and `generator` is not used."""
+    def _predict(self, x: Tensor) -> Tensor:
         check_tensor("x", x)
-        predictions: Tensor = self.network(self.encoder(x)).view(len(x), *self.shape)
-        return predictions if self.training else predictions.detach()
+        check_finite("x", x)
+        return self.network(self.encoder(x)).view(len(x), *self.shape)
+
+    def forward(self, x: Tensor, *, generator: Generator | None = None) -> Tensor:
+        """Predict (B, K, D), with no graph in eval mode. `generator` is not used."""
+        return self._predict(x) if self.training else self._predict(x).detach()
 
     def loss(
         self, x: Tensor, y: Tensor, *, generator: Generator | None = None, **options: Any
     ) -> Tensor:
         """Return :func:`oracle_cost`, with any of its keywords."""
-        return oracle_cost(self(x), y, **options)
+        return oracle_cost(self._predict(x), y, **options)

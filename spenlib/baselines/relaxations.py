@@ -24,6 +24,8 @@ def _noisy(
     shape = (check_count("samples", samples), *scores.shape)
     size = samples * scores.numel() * scores.itemsize
     check_fits(f"samples={samples} of scores shaped {tuple(scores.shape)}", size, scores.device)
+    # Half precision cannot tell the sums of these methods apart.
+    scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
     if check_number("sigma", sigma, 0) == 0:
         return scores.expand(shape)
     return scores.add(gumbel(shape, scores, generator), alpha=sigma)
@@ -49,7 +51,7 @@ def gumbel_sinkhorn(
     logits = logits / check_positive("temperature", temperature)
     for _ in range(check_count("iterations", iterations)):
         logits = logits.log_softmax(-1).log_softmax(-2)
-    return logits.exp()
+    return logits.exp().to(scores.dtype)
 
 
 def neural_sort(
@@ -74,7 +76,7 @@ def neural_sort(
     spread = (noisy[..., None] - noisy[..., None, :]).abs().sum(-1)
     ranks = scores.shape[1] - 1 - 2 * torch.arange(k, device=scores.device)
     logits = ranks[:, None] * noisy[..., None, :] - spread[..., None, :]
-    return (logits / check_positive("temperature", temperature)).softmax(-1)
+    return (logits / check_positive("temperature", temperature)).softmax(-1).to(scores.dtype)
 
 
 def relaxed_subsample(
@@ -99,4 +101,4 @@ def relaxed_subsample(
         taken = (keys / temperature).softmax(-1)
         total = total + taken
         keys = keys + (1 - taken).clamp(min=torch.finfo(keys.dtype).tiny).log()
-    return total
+    return total.to(scores.dtype)

@@ -6,11 +6,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from spenlib.checks import check_count
+from spenlib.checks import check_count, check_items
 from spenlib.continuous.landscape import Landscape
 
 PerAxis = float | Sequence[float] | Tensor
 """One number for all D axes, or one for each."""
+_MARGIN = 0.01
 
 
 class _Affine(nn.Module):
@@ -75,6 +76,15 @@ class Box(_Affine):
         """Map the box onto the unit cube."""
         return (y - self.shift.to(y)) / self.scale.to(y)
 
+    def holds(self, y: Tensor) -> Tensor:
+        """Say, for each coordinate, whether it lies in the box, up to rounding."""
+        self.check_dim(y.shape[-1])
+        return ~((self.to_unit(y) - 0.5).abs() > 0.5 + 1e-4)
+
+    def interior(self, y: Tensor) -> Tensor:
+        """Move points just inside the box, to where the sigmoid still has a slope."""
+        return self._place(self.to_unit(y).clamp(_MARGIN, 1 - _MARGIN))
+
     def constrain(self, logits: Tensor) -> Tensor:
         """Map logits into the box."""
         return self._place(logits.sigmoid())
@@ -121,10 +131,17 @@ class Simplex(nn.Module):
         super().__init__()
         self.classes = check_count("classes", classes, 2)
 
-    def check_dim(self, dim: int) -> None:
-        """Refuse outputs that do not hold a whole number of labels."""
-        if dim % self.classes:
-            raise ValueError(f"outputs of size {dim} do not divide into {self.classes} classes")
+    def holds(self, y: Tensor) -> Tensor:
+        """Say, for each coordinate, whether it can be the weight of a class."""
+        if y.shape[-1] % self.classes:
+            raise ValueError(
+                f"outputs of size {y.shape[-1]} do not divide into {self.classes} classes"
+            )
+        return y >= 0
+
+    def interior(self, y: Tensor) -> Tensor:
+        """Lift weights to where the softmax still has a slope."""
+        return y.clamp(min=_MARGIN)
 
     def _labels(self, y: Tensor) -> Tensor:
         return y.unflatten(-1, (-1, self.classes))
@@ -134,8 +151,8 @@ class Simplex(nn.Module):
         return self._labels(logits).softmax(-1).flatten(-2)
 
     def unconstrain(self, y: Tensor) -> Tensor:
-        """Map positive weights, normalised or not, to finite logits."""
-        return y.clamp(min=torch.finfo(y.dtype).eps).log()
+        """Map positive weights, normalised or not, to logits."""
+        return y.log()
 
     def round(self, y: Tensor) -> Tensor:
         """Replace each label's probabilities by the one-hot code of the likeliest class."""
@@ -151,6 +168,14 @@ class Simplex(nn.Module):
             return (weighted - self._labels(y) * weighted.sum(-1, keepdim=True)).flatten(-2)
 
         return Landscape(lambda logits: landscape.energy(self.constrain(logits)), gradient)
+
+
+def check_start(start: Tensor, domain: Box | None) -> None:
+    """Refuse chains that begin outside their box."""
+    if domain is not None:
+        if not isinstance(domain, Box):
+            raise TypeError(f"domain must be a Box or None, got {domain!r}")
+        check_items(~domain.holds(start), "start lies outside the domain")
 
 
 Region = Box | Gaussian

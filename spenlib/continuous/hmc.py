@@ -17,7 +17,7 @@ from spenlib.checks import (
     check_tensor,
 )
 from spenlib.continuous.adaptation import StepSizeAdapter
-from spenlib.continuous.domains import Box
+from spenlib.continuous.domains import Box, check_start
 from spenlib.continuous.integrator import PhasePoint, leapfrog
 from spenlib.continuous.landscape import Energy, Landscape, landscape_of
 from spenlib.randomness import normal, uniform
@@ -140,9 +140,11 @@ def run_chains(
                     landscape, state, step_size, steps, generator
                 )
                 (early if index < 0 else late).add_(log_ratio < -_DIVERGENCE)
-                if index < 0:
+                # A step size depends on where its chain has just been, which would bias the
+                # first draws. The last moves of warm-up, at a fixed step size, forget that.
+                if index < -min(warmup // 3, 50):
                     step_size = adapter.update(log_ratio.clamp(-20, 0).exp_())
-                else:
+                elif index >= 0:
                     accepts.add_(accepted)
                     kept[index] = state.position
         if domain is not None:
@@ -166,14 +168,14 @@ def sample_hmc(
     r"""Draw from :math:`p(y \mid x) \propto e^{-E_x(y)}`, with K chains for each input.
 
     Every chain accepts, rejects and adapts on its own. A proposal whose energy is not finite is
-    rejected. A warning names any chain that never moved in ten or more draws.
+    rejected. A warning names any chain that never moved in ten or more draws, or always diverged.
 
     Args:
         energy: Any callable from x (B, ...) and y (B, K, D) to (B, K).
         x: Inputs, (B, ...).
         start: Where the chains begin, (B, K, D).
         draws: The number of trajectories kept.
-        warmup: The number of earlier trajectories, during which step sizes adapt.
+        warmup: The number of earlier trajectories. Step sizes adapt in all but the last few.
         steps: Leapfrog steps in a trajectory.
         step_size: The initial step size: a number, or one for each chain, (B, K). Each
             trajectory uses between half and one and a half times the chain's step size.
@@ -193,10 +195,7 @@ def sample_hmc(
         check_items(~(step_size.isfinite() & (step_size > 0)), "step_size must be positive")
     else:
         step_size = start.new_full(start.shape[:2], check_positive("step_size", float(step_size)))
-    if domain is not None:
-        domain.check_dim(start.shape[-1])
-        outside = (domain.to_unit(start) - 0.5).abs() > 0.5 + 4 * torch.finfo(start.dtype).eps
-        check_items(outside, "start lies outside the domain")
+    check_start(start, domain)
     kept, info = run_chains(
         energy,
         x,
@@ -209,7 +208,11 @@ def sample_hmc(
         domain=domain,
         generator=generator,
     )
-    if draws >= 10 and not start.is_meta and len(frozen := (info.acceptance == 0).nonzero()):
+    # A healthy chain can reject a few proposals in a row, but not diverge every time.
+    still = (info.acceptance == 0) & (
+        (info.warmup_divergences + info.divergences == warmup + draws) | (draws >= 10)
+    )
+    if not start.is_meta and len(frozen := still.nonzero()):
         warnings.warn(
             f"{len(frozen)} of {info.acceptance.numel()} chains never moved after warm-up; the "
             f"first is chain {int(frozen[0, 1])} of batch item {int(frozen[0, 0])}. Check that "

@@ -58,6 +58,8 @@ def _check_pair(x: Tensor, y: Tensor, y_dim: int | None = None) -> None:
         raise ValueError(f"x has {len(x)} batch items but y has {len(y)}")
     if y_dim not in (None, y.shape[-1]):
         raise ValueError(f"the energy has y_dim={y_dim}, but y has shape {tuple(y.shape)}")
+    if y_dim and x.is_floating_point() and x.dtype != y.dtype:
+        raise TypeError(f"x is {x.dtype} but y is {y.dtype}; convert one of them with .to()")
 
 
 def has_closed_form(energy: Energy) -> bool:
@@ -111,21 +113,27 @@ def check_curvature(landscape: Landscape, y: Tensor) -> None:
     """Say what is wrong if the energy cannot be trained through its own gradient near `y`."""
     y = y.detach().requires_grad_()
     slope = landscape.gradient(y)
-    if y.is_meta or not slope.requires_grad:
+    if y.is_meta:
         return
+    advice = "Write it from simple, smooth operations; for a distance, subtract, square and sum."
+    curvature = torch.zeros_like(y)
     try:
-        (curvature,) = torch.autograd.grad(
-            slope, y, slope.detach(), retain_graph=True, materialize_grads=True
-        )
+        if slope.requires_grad:
+            (curvature,) = torch.autograd.grad(
+                slope, y, slope.detach(), retain_graph=True, materialize_grads=True
+            )
     except NotImplementedError as error:
         raise ValueError(
-            f"end-to-end training needs the energy's second derivative in y, but {error} Write "
-            "that operation from simpler ones; for torch.cdist, subtract, square and sum."
+            f"end-to-end training needs the energy's second derivative in y, but {error} {advice}"
         ) from None
-    flat = slope.any() and not curvature.any()
-    if flat and not torch.equal(slope, landscape.gradient(y.detach() + 0.5)):
+    if not curvature.isfinite().all():
+        raise ValueError(f"the energy's second derivative in y is not finite at a start. {advice}")
+    # A slope that changes from place to place has curvature, whether or not autograd finds any.
+    elsewhere = (landscape.gradient(y.detach() + shift) for shift in (-1, 1))
+    if slope.any() and not curvature.any() and any((slope != other).any() for other in elsewhere):
         warnings.warn(
-            "the energy is piecewise linear in y, as with ReLU, so end-to-end training cannot "
-            "move its kinks. Use a smooth activation such as softplus.",
+            "autograd finds no second derivative in y: the energy is piecewise linear, as with "
+            "ReLU or abs, or has a backward pass that cannot be differentiated. End-to-end "
+            "training cannot shape it fully. Use smooth operations such as softplus.",
             stacklevel=2,
         )

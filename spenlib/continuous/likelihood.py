@@ -4,7 +4,7 @@ import torch
 from torch import Generator, Tensor, nn
 
 from spenlib.checks import check_count, check_fits, check_items, check_positive, check_tensor
-from spenlib.continuous.domains import Box
+from spenlib.continuous.domains import Box, check_start
 from spenlib.continuous.hmc import HMCInfo, run_chains
 from spenlib.continuous.landscape import Energy, landscape_of
 from spenlib.oracle import as_targets
@@ -48,8 +48,7 @@ class StochasticMLE(nn.Module):
         super().__init__()
         check_tensor("start", start, "N, K, D")
         check_fits("the chains", start.numel() * start.itemsize, start.device)
-        if domain is not None:
-            domain.check_dim(start.shape[-1])
+        check_start(start, domain)
         self.energy, self.domain = energy, domain
         self.draws, self.warmup = check_count("draws", draws), check_count("warmup", warmup, 0)
         self.steps = check_count("steps", steps)
@@ -75,6 +74,11 @@ class StochasticMLE(nn.Module):
         check_items((rows < 0) | (rows >= count), f"rows must be from 0 to {count - 1}")
         start = self.chains[rows]
         y = as_targets(y, start).to(start.dtype)
+        # No sample can balance a target outside the box. A stray tail does no harm; more would.
+        if self.domain is not None and not y.is_meta:
+            outside = int((~self.domain.holds(y).all(-1)).sum())
+            if outside > 3 + 0.1 * y.shape[:2].numel():
+                raise ValueError(f"{outside} targets in the batch lie outside the domain; widen it")
         draws, self.info = run_chains(
             self.energy,
             x,

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Generator, Tensor, nn
 
-from spenlib.checks import check_fits, check_tensor
+from spenlib.checks import check_finite, check_fits, check_tensor
 from spenlib.continuous.adjoint import differentiable_end
 from spenlib.continuous.domains import Box, Simplex
 from spenlib.continuous.landscape import (
@@ -18,6 +18,7 @@ from spenlib.continuous.landscape import (
     landscape_of,
 )
 from spenlib.continuous.optimizers import GradientDescent, LineSearch
+from spenlib.continuous.starts import Starts
 from spenlib.oracle import Cost, as_targets, cost_table, oracle_cost, squared_distance
 
 
@@ -48,10 +49,17 @@ class RandomizedSPEN(nn.Module):
         self.energy, self.starts, self.domain, self.encoder = energy, starts, domain, encoder
         self.optimizer = GradientDescent() if optimizer is None else optimizer
         self._curvature_checked = False
+        if domain is not None and isinstance(starts, Starts):
+            corners = torch.arange(2.0, device=starts.region.scale.device)[:, None]
+            if not domain.holds(starts.region.from_unit(corners.expand(2, starts.dim))).all():
+                raise ValueError("the starts lie outside the domain: give them a region inside it")
 
-    def _prepare(self, x: Tensor, generator: Generator | None) -> tuple[Landscape, Tensor]:
+    def _prepare(
+        self, x: Tensor, generator: Generator | None, training: bool = True
+    ) -> tuple[Landscape, Tensor]:
         """Return the landscape and the starts, in the coordinates that the optimizer moves."""
         check_tensor("x", x, floating=False)
+        check_finite("x", x)
         if self.encoder is not None:
             x = self.encoder(x)
         start = self.starts(x, generator=generator)
@@ -59,13 +67,16 @@ class RandomizedSPEN(nn.Module):
         size = start.shape[:2].numel() * width * start.itemsize
         check_fits(f"starts of shape {tuple(start.shape)} at width {width}", size, start.device)
         landscape = landscape_of(self.energy, x, start)
-        unrolled = torch.is_grad_enabled() and not isinstance(self.optimizer, LineSearch)
-        if unrolled and not self._curvature_checked:
+        training = (
+            training and torch.is_grad_enabled() and not isinstance(self.optimizer, LineSearch)
+        )
+        if training and not self._curvature_checked:
             check_curvature(landscape, start)
             self._curvature_checked = True
         if self.domain is None:
             return landscape, start
-        self.domain.check_dim(start.shape[-1])
+        # A learned start that drifts to the edge keeps its gradient, so that it can come back.
+        start = self.domain.interior(start.detach()) + (start - start.detach())
         return self.domain.pull_back(landscape, start), self.domain.unconstrain(start)
 
     def _output(self, y: Tensor) -> Tensor:
@@ -84,7 +95,7 @@ class RandomizedSPEN(nn.Module):
             (steps + 1, B, K, D).
         """
         with torch.set_grad_enabled(self.training and torch.is_grad_enabled()):
-            landscape, start = self._prepare(x, generator)
+            landscape, start = self._prepare(x, generator, training=False)
             if trajectory:
                 path = [start, *self.optimizer(landscape, start, generator)]
                 return self._output(torch.stack(path))
@@ -140,6 +151,15 @@ class RandomizedSPEN(nn.Module):
         generator: Generator | None,
     ) -> Tensor:
         items = torch.arange(len(start), device=start.device)[:, None]
+
+        def indices(ends: Tensor) -> Tensor:
+            chosen = choose(ends.detach())
+            if chosen.ndim != 2 or len(chosen) != len(ends):
+                raise ValueError(
+                    f"choose must return shape ({len(ends)}, M), got {tuple(chosen.shape)}"
+                )
+            return chosen
+
         # Running the chosen starts a second time needs parts that are known to repeat themselves.
         descent = self.optimizer
         if not (
@@ -148,11 +168,11 @@ class RandomizedSPEN(nn.Module):
             and torch.is_grad_enabled()
         ):
             ends = self._descend(landscape, start, generator)
-            return ends[items, choose(ends.detach())]
+            return ends[items, indices(ends)]
         with torch.inference_mode():
             path = [start.detach(), *descent(landscape, start)]
         with torch.no_grad():
-            chosen = choose(self._output(path[-1]))
+            chosen = indices(self._output(path[-1]))
         start = start[items, chosen]
         if landscape.expansion is None or descent.momentum:
             return self._descend(landscape, start, generator)

@@ -18,24 +18,24 @@ _SOURCE = (
     "https://raw.githubusercontent.com/InhwanBae/EigenTrajectory/"
     "f2f8fc3fa58721a83c60bb407319c6cecd154dfc/datasets/raw/all_data/"
 )
-# For each file: the scene that it tests, its first validation frame, and its SHA-256.
+# For each file: the scene that it tests, its first validation frame, its lines and its SHA-256.
 _FILES = {
     "biwi_eth.txt": (
-        "eth", 10240, "cf8d3fd342a15f409ebc2a1fc76b91a0f06390bd21f1e11410f3859331ab082b"),
+        "eth", 10240, 5492, "cf8d3fd342a15f409ebc2a1fc76b91a0f06390bd21f1e11410f3859331ab082b"),
     "biwi_hotel.txt": (
-        "hotel", 14400, "9caa771bb9153d6b809dd0916b6f86761b641e6bbb15e766c1de3133fbbb7fcf"),
+        "hotel", 14400, 6543, "9caa771bb9153d6b809dd0916b6f86761b641e6bbb15e766c1de3133fbbb7fcf"),
     "students001.txt": (
-        "univ", 3550, "a6d87f278d94136fe39b8be91555487a29ac77259ae403b9dba2d5c18caf7b5b"),
+        "univ", 3550, 21813, "a6d87f278d94136fe39b8be91555487a29ac77259ae403b9dba2d5c18caf7b5b"),
     "students003.txt": (
-        "univ", 4320, "e25798b660634330aa89f8bb259425de720e84d0873902726c1d1f4ccff21d6c"),
+        "univ", 4320, 17953, "e25798b660634330aa89f8bb259425de720e84d0873902726c1d1f4ccff21d6c"),
     "crowds_zara01.txt": (
-        "zara1", 7110, "1147a1962a09abfb86f28c6cddcac862e095a0cf129b3016385b69eacdd09d85"),
+        "zara1", 7110, 5153, "1147a1962a09abfb86f28c6cddcac862e095a0cf129b3016385b69eacdd09d85"),
     "crowds_zara02.txt": (
-        "zara2", 8420, "8a649d0f8c9ae75c87c4d23a85f892786b0aa30266e996c7be03e69dafff22ff"),
+        "zara2", 8420, 9722, "8a649d0f8c9ae75c87c4d23a85f892786b0aa30266e996c7be03e69dafff22ff"),
     "crowds_zara03.txt": (
-        None, 6030, "16b3e899932c4baacd07f45013d5b921f90bc5a29eb2b0fe42f4d7c904ac3108"),
+        None, 6030, 5005, "16b3e899932c4baacd07f45013d5b921f90bc5a29eb2b0fe42f4d7c904ac3108"),
     "uni_examples.txt": (
-        None, 5940, "61f432c0ab3070ed0ef150fbeabcd7baf839cab5495a46e6105bd747f0a092a7"),
+        None, 5940, 2747, "61f432c0ab3070ed0ef150fbeabcd7baf839cab5495a46e6105bd747f0a092a7"),
 }  # fmt: skip
 
 
@@ -72,6 +72,8 @@ def _read_rows(path: Path) -> np.ndarray:
         ) from None
     if rows.shape[1] != 4 or not np.isfinite(rows).all():
         raise ValueError(f"{path} must hold four finite numbers a line: frame, pedestrian, x, y")
+    if np.abs(rows[:, 2:]).max() > 1e4:
+        raise ValueError(f"{path} has positions over 10 km from the origin; subtract a local one")
     keys, counts = np.unique(rows[:, :2], axis=0, return_counts=True)
     if counts.max() > 1:
         frame, walker = keys[counts.argmax()]
@@ -80,7 +82,7 @@ def _read_rows(path: Path) -> np.ndarray:
 
 
 def _windows(rows: np.ndarray, recording: int) -> Tracks:
-    """Cut out every run of 20 frames that holds at least two complete pedestrians."""
+    """Cut out every even run of 20 frames that holds at least two complete pedestrians."""
     frames, frame = np.unique(rows[:, 0], return_inverse=True)
     walkers, walker = np.unique(rows[:, 1], return_inverse=True)
     check_fits("a table of every pedestrian in every frame", 8 * len(frames) * len(walkers))
@@ -90,7 +92,8 @@ def _windows(rows: np.ndarray, recording: int) -> Tracks:
     paths, groups = [table[:0, :0].reshape(0, length, 2)], []
     for first in range(len(frames) - length + 1):
         complete = np.flatnonzero(seen[:, first : first + length].all(1))
-        if len(complete) < 2:
+        spacing = np.diff(frames[first : first + length])
+        if len(complete) < 2 or spacing.max() > 1.5 * spacing.min():
             continue
         # Who counts as a neighbour depends on the observed frames alone, never on the future.
         observed = np.flatnonzero(seen[:, first : first + OBSERVED].all(1))
@@ -109,7 +112,10 @@ def _windows(rows: np.ndarray, recording: int) -> Tracks:
 
 def read_tracks(path: str | os.PathLike[str]) -> Tracks:
     """Read one file with a line for each frame, pedestrian, x and y, separated by white space."""
-    return _windows(_read_rows(Path(path)), 0)
+    tracks = _windows(_read_rows(Path(path)), 0)
+    if not len(tracks.past):
+        raise ValueError(f"{path} has no 20 consecutive frames with two complete pedestrians")
+    return tracks
 
 
 def load_eth_ucy(scene: str, folder: Folder = None) -> tuple[Tracks, Tracks, Tracks]:
@@ -124,11 +130,11 @@ def load_eth_ucy(scene: str, folder: Folder = None) -> tuple[Tracks, Tracks, Tra
     """
     check_choice("scene", scene, SCENES)
     train, validation, test = [], [], []
-    for index, (name, (tested, boundary, sha256)) in enumerate(_FILES.items()):
+    for index, (name, (tested, boundary, lines, sha256)) in enumerate(_FILES.items()):
         path = locate(folder, name, _SOURCE, sha256, "eth-ucy")
         rows = _read_rows(path)
-        if rows[:, 0].max() < boundary:
-            raise ValueError(f"{path} is truncated: it ends before frame {boundary}")
+        if len(rows) < lines:
+            raise ValueError(f"{path} is truncated: it has {len(rows)} of {lines} lines")
         if tested == scene:
             test.append(_windows(rows, index))
         else:

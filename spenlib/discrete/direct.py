@@ -83,6 +83,26 @@ def _attach(
     return loss
 
 
+def _stuck(
+    changed: Tensor, losses: Tensor, scores: Tensor, costs: Tensor, structure: Structure | Argmax
+) -> bool:
+    """Say whether no solution changed although one of `losses` (S, B) could be lower."""
+    if changed.is_meta or changed.any() or (losses.max() <= 0 and costs.min() >= 0):
+        return False
+    costs = costs.detach().to(losses)
+    best = as_structure(structure).solve((-costs).masked_fill(scores.isneginf(), -math.inf)[None])
+    least = (best * costs).view(len(costs), -1).sum(1)
+    return bool((losses - least > 1e-5 * least.abs()).any())
+
+
+def _warn_stuck() -> None:
+    warnings.warn(
+        "no solution changed when the loss was added, so the gradient is zero. If this "
+        "persists, raise |epsilon| or sigma, or let DirectLoss adapt epsilon.",
+        stacklevel=3,
+    )
+
+
 def _direct_loss(
     scores: Tensor,
     costs: Tensor,
@@ -91,13 +111,13 @@ def _direct_loss(
     epsilon: float,
     samples: int,
     generator: Generator | None,
-) -> tuple[Tensor, Tensor]:
-    """Return the loss, and for each solution whether the loss changed it, (S, B)."""
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the mean loss, then whether each solution changed and its loss, both (S, B)."""
     solved = _solve_twice(scores, costs, structure, sigma, epsilon, samples, generator)
     change = solved.solutions[1].sub_(solved.solutions[0])
     factor = 1 / (epsilon * solved.losses.numel())
     loss = _attach(scores, sigma, solved.losses.mean(), change, solved.noise, factor)
-    return loss, torch.linalg.vector_norm(change, dim=-1) > 0
+    return loss, torch.linalg.vector_norm(change, dim=-1), solved.losses
 
 
 def direct_loss(
@@ -117,7 +137,7 @@ def direct_loss(
     :math:`\epsilon \langle c, y \rangle`. The backward pass gives
     :math:`(y(\epsilon) - y^*) / \epsilon` for :math:`\mu` and
     :math:`\langle \gamma, y(\epsilon) - y^* \rangle / \epsilon` for :math:`\sigma`, averaged
-    over the batch and the samples (Cohen Indelman and Hazan, 2021). If the loss is positive but
+    over the batch and the samples (Cohen Indelman and Hazan, 2021). If the loss could be lower but
     changes no solution, the gradient is zero and a warning says so.
 
     Args:
@@ -129,13 +149,11 @@ def direct_loss(
         samples: Noise draws for each batch item.
         generator: The source of the noise.
     """
-    loss, changed = _direct_loss(scores, costs, structure, sigma, epsilon, samples, generator)
-    if loss.requires_grad and not loss.is_meta and not changed.any() and loss > 0:
-        warnings.warn(
-            "no solution changed when the loss was added, so the gradient is zero. If this "
-            "persists, raise |epsilon| or sigma, or let DirectLoss adapt epsilon.",
-            stacklevel=2,
-        )
+    loss, changed, losses = _direct_loss(
+        scores, costs, structure, sigma, epsilon, samples, generator
+    )
+    if loss.requires_grad and _stuck(changed, losses, scores, costs, structure):
+        _warn_stuck()
     return loss
 
 
@@ -191,6 +209,9 @@ def oracle_direct_loss(
     losses = solved.losses.view(-1, batch, k)
     weights = torch.full_like(losses, relax / k).scatter_(-1, chosen, 1 - relax + relax / k)
     change = (solved.solutions[1] - solved.solutions[0]) * weights.view(len(weights), -1, 1)
+    best = losses.amin(-1).repeat_interleave(k, 1)
+    if scores.requires_grad and _stuck(change, best, scores, costs, structure):
+        _warn_stuck()
     value = torch.lerp(losses.amin(-1).mean(), losses.mean(), relax)
     return _attach(scores, sigma, value, change, solved.noise, 1 / (epsilon * chosen.numel()))
 
@@ -198,7 +219,7 @@ def oracle_direct_loss(
 class DirectLoss(nn.Module):
     """:func:`direct_loss` with a network for sigma and an epsilon that adapts.
 
-    In training mode, when the loss is positive but changes no solution in the batch, epsilon
+    In training mode, when the loss could be lower but changes no solution in the batch, epsilon
     grows and the batch is tried again with new noise, a bounded number of times.
 
     Args:
@@ -259,12 +280,13 @@ class DirectLoss(nn.Module):
                 raise ValueError("x is needed, because sigma is a network")
             sigma = sigma(x)
         for _ in range(self.retries + 1):
-            loss, changed = _direct_loss(
+            loss, changed, losses = _direct_loss(
                 scores, costs, self.structure, sigma, self.epsilon, self.samples, generator
             )
-            self.changed = int(changed.sum()) / changed.numel()
+            self.changed = int(changed.count_nonzero()) / changed.numel()
             grown = math.copysign(min(abs(self.epsilon) * self.growth, self.limit), self.epsilon)
-            if self.changed or loss <= 0 or not self.training or grown == self.epsilon:
+            may_grow = self.training and grown != self.epsilon
+            if not (may_grow and _stuck(changed, losses, scores, costs, self.structure)):
                 break
             self.epsilon = grown
         return loss

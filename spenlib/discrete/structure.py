@@ -33,7 +33,7 @@ class Structure:
         Raises:
             ValueError: A batch item has no structure with a finite score.
         """
-        raise NotImplementedError
+        raise NotImplementedError("a Structure must define solve, or its own argmax")
 
     def mask_noise(self, noise: Tensor) -> Tensor:
         """Zero, in place, the entries of `noise` (R, B, ...) whose scores take no noise."""
@@ -61,6 +61,8 @@ class _UserStructure(Structure):
                     f"{tuple(one.shape)}, got {tuple(found.shape)}"
                 )
             solution.copy_(found)
+        outside = ~((solutions >= 0) & (solutions <= 1))
+        check_items(outside.any(0), "the argmax function must return 0s and 1s, but did not")
         forbidden = (solutions != 0) & scores.isneginf()
         check_items(forbidden.any(0), "no feasible solution: the argmax chose a score of -inf")
         return solutions
@@ -68,7 +70,7 @@ class _UserStructure(Structure):
 
 def as_structure(structure: Structure | Argmax) -> Structure:
     """Accept a structure, any object with an ``argmax`` method, or a plain argmax function."""
-    if isinstance(structure, Structure):
+    if isinstance(structure, Structure) and type(structure).solve is not Structure.solve:
         return structure
     function = getattr(structure, "argmax", structure)
     if isinstance(structure, type) or not callable(function):

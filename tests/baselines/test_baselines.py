@@ -46,3 +46,9 @@ def test_relaxations_keep_their_dtype(dtype, g):
     ):
         assert soft.dtype == dtype
         assert soft.isfinite().all()
+
+
+def test_neural_sort_is_right_in_half_precision(dtype, g):
+    scores = (50 * torch.randn(4, 200, generator=g)).to(dtype)
+    found, expected = (sl.neural_sort(s, 5).double() for s in (scores, scores.double()))
+    torch.testing.assert_close(found, expected, atol=0.01, rtol=0)

@@ -109,7 +109,7 @@ def test_inputs_of_very_different_scales_are_all_sampled(g):
     )
     for item, scale in enumerate(x):
         assert_mean((draws[:, item, :, 0] / scale) ** 2, 1)
-    assert info.acceptance.mean(1).tolist() == pytest.approx([0.75] * 3, abs=0.05)
+    assert info.acceptance.mean(1).tolist() == pytest.approx([0.75] * 3, abs=0.1)
 
 
 def test_a_bad_chain_is_named_and_leaves_the_others_alone():
@@ -194,3 +194,15 @@ def test_chains_persist_for_their_own_input_only(g):
     assert not learner.chains[1].any()
     with pytest.raises(ValueError, match="rows must be from 0 to 2"):
         learner.loss(x, x, rows + 1)
+
+
+@pytest.mark.filterwarnings("ignore:.*never moved")
+def test_adaptation_does_not_bias_the_first_draws(g):
+    start = torch.randn(1, 200_000, 1, generator=g)
+    assert_mean(sl.sample_hmc(gaussian, NOTHING, start, 4, generator=g)[0][..., 0] ** 2, 1)
+
+
+def test_a_nan_input_is_named_even_in_a_short_run(g):
+    x = torch.tensor([[1.0], [torch.nan]])
+    with pytest.warns(UserWarning, match="3 of 6 chains.*batch item 1"):
+        sl.sample_hmc(lambda x, y: x * gaussian(x, y), x, torch.zeros(2, 3, 1), 2, generator=g)

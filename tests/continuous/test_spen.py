@@ -152,7 +152,9 @@ def test_an_energy_with_no_second_derivative_says_so_but_still_predicts():
     model, x = sl.RandomizedSPEN(energy, sl.UniformStarts(3, 2)), torch.zeros(4, 2)
     with pytest.raises(ValueError, match="second derivative"):
         model.loss(x, x)
-    assert model.eval()(x).isfinite().all()
+    assert model(x).isfinite().all()
+    with pytest.warns(UserWarning, match="no second derivative"):
+        sl.RandomizedSPEN(lambda x, y: y.abs().sum(-1), model.starts).loss(x, x)
 
 
 @pytest.mark.parametrize("own", [True, False])
@@ -213,3 +215,11 @@ def test_no_host_synchronisation_or_stray_tensor(energy, optimizer, domain, g):
     if optimizer is not sl.LineSearch:
         model.loss(x, y).backward()
         assert all(parameter.grad.is_meta for parameter in model.parameters())
+
+
+@pytest.mark.parametrize("domain", [sl.Box(), sl.Simplex(2)])
+def test_a_learned_start_outside_the_domain_can_come_back(domain):
+    model = sl.RandomizedSPEN(bowl, sl.LearnedStarts(1, 2), domain=domain)
+    model.starts.points.data.copy_(torch.tensor([-0.2, 1.2]))
+    model.loss(torch.zeros(1, 2), torch.tensor([[True, False]])).backward()
+    assert model.starts.points.grad[0, 0] < -0.1

@@ -123,11 +123,22 @@ def test_a_damaged_track_file_is_named(tail, message, tmp_path):
         datasets.read_tracks(tmp_path / "t.txt")
 
 
-def test_the_test_scene_is_left_out_and_no_window_crosses_the_split(tmp_path):
-    for name, (_, boundary, _) in pedestrians._FILES.items():
+def test_the_test_scene_is_left_out_and_no_window_crosses_the_split(tmp_path, monkeypatch):
+    for name, (scene, boundary, _, _) in pedestrians._FILES.items():
+        monkeypatch.setitem(pedestrians._FILES, name, (scene, boundary, 82, ""))
         (tmp_path / name).write_text(track_text([range(41)] * 2, boundary - 210))
     train, validation, test = datasets.load_eth_ucy("univ", tmp_path)
     assert train.recording.bincount().tolist() == [4, 4, 0, 0, 4, 4, 4, 4]
     assert validation.recording.bincount().tolist() == [2, 2, 0, 0, 2, 2, 2, 2]
     assert test.recording.bincount().tolist() == [0, 0, 44, 44]
     assert train.future[..., 0].max() < validation.past[..., 0].min()
+    path = tmp_path / "biwi_eth.txt"
+    path.write_text("".join(path.read_text().splitlines(True)[:-1]))
+    with pytest.raises(ValueError, match="biwi_eth.txt is truncated"):
+        datasets.load_eth_ucy("univ", tmp_path)
+
+
+def test_tracks_are_not_joined_across_a_gap(tmp_path):
+    (tmp_path / "t.txt").write_text(track_text([[*range(10), *range(50, 60)]] * 2))
+    with pytest.raises(ValueError, match="no 20 consecutive frames"):
+        datasets.read_tracks(tmp_path / "t.txt")

@@ -88,6 +88,7 @@ def test_an_argmax_function_works_like_a_structure(g):
         sl.direct_loss(scores, costs, lambda scores: scores.argmax(1))
 
 
+@pytest.mark.filterwarnings("ignore:no solution changed")
 @given(st.integers(1, 3), st.floats(-8, -0.1), st.integers(0, 9999))
 def test_the_joint_step_agrees_with_enumeration(k, epsilon, seed):
     g, sigma = seeded(seed), torch.full((1, k), 0.5).double()
@@ -208,3 +209,13 @@ def test_no_stray_tensor(structure, shape):
     assert all(
         p.is_meta for p in gradients(sl.direct_loss, scores, scores, structure, scores.new_ones(2))
     )
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("shift", [-1, 0, 5])
+def test_a_zero_gradient_is_reported_exactly_when_the_loss_could_fall(shift):
+    scores, costs = torch.tensor([[100.0, 0]], requires_grad=True), torch.tensor([[1.0, 0]])
+    for function, given_scores in [(sl.direct_loss, scores), (sl.oracle_direct_loss, scores[None])]:
+        function(given_scores, 1 - costs + shift, sl.Categorical())
+        with pytest.warns(UserWarning, match="no solution changed"):
+            function(given_scores, costs + shift, sl.Categorical())
