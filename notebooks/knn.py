@@ -34,6 +34,7 @@ datasets = ["digits"]
 folder = ""  # holds mnist/ and fashion-mnist/; if empty, they are downloaded
 steps = [120]  # one for each data set
 long_steps = [0]  # a longer run of one method on each data set, or 0 for none
+long_seeds = [1]  # how many seeds each longer run gets
 other_k = [3]
 tuning_steps = 0  # 0 reuses the recorded tuning
 bfloat16 = False
@@ -89,7 +90,7 @@ chapter.run("knn_tuning", neighbours.trial, trials if tuning_steps else [])
 tuning = chapter.recorded("knn_tuning")
 tuned = best_settings(tuning.assign(error=-tuning.accuracy), ["method"], ["scale"], "error")
 settings = []
-for data, count, longer in zip(datasets, steps, long_steps, strict=True):
+for data, count, longer, repeats in zip(datasets, steps, long_steps, long_seeds, strict=True):
     shared = {"steps": count, "k": 5, **source(data)}
     settings += grid(**shared, method="pixels", seed=seed)
     for choice in tuned:
@@ -97,7 +98,7 @@ for data, count, longer in zip(datasets, steps, long_steps, strict=True):
         if choice["method"] == "direct, learned σ":
             settings += grid(**shared | {"k": other_k}, **choice, seed=seed)
         if choice["method"] == "direct, σ = 1" and longer:
-            settings += grid(**shared | {"steps": longer}, **choice, seed=chapter.seeds)
+            settings += grid(**shared | {"steps": longer}, **choice, seed=chapter.seeds[:repeats])
 live = chapter.run("knn", neighbours.trial, settings)
 summary(live, "accuracy", ["method", "k"], "data")
 

@@ -78,10 +78,12 @@ print(np.array_equal(loaded.predict(X_test), poses))
 #   units: standardise them first if those units are not comparable.
 # - **The model.** A network gives a spread and a centre for each row, the centre as a correction to ridge regression. In those units, $K$ learned starts, which
 #   move with the input, take two steps down an energy. So the model contains a K-head network and refines it.
-# - **Stopping.** It trains up to three runs, each four times as long as the last, and keeps the best checkpoint
-#   on 15% of the rows. Those rows also decide whether to widen the sets, which overfitting makes too narrow.
-# - **Idle predictions.** Training begins on the relaxed cost {eq}`relaxed`. A start that still never wins is moved
-#   next to the busiest.
+# - **Stopping.** It tries two short runs, then trains the better for longer while that helps, and keeps the best
+#   checkpoint on 15% of the rows. Those rows also decide whether to widen the sets, which overfitting makes too narrow.
+# - **Few, noisy rows.** Unless the network is clearly better there, it returns ridge regression plus the k-means
+#   centres of its errors, which is a special case of the same model.
+# - **Idle predictions.** One of the two short runs begins on the relaxed cost {eq}`relaxed`. A start that all but
+#   never wins is moved next to the busiest.
 # - **Probabilities.** A second network learns which prediction wins, and is calibrated on the held-out rows.
 #
 # Missing values, text, and columns that differ from those at fitting are errors; put an imputer or an encoder in
@@ -91,7 +93,8 @@ print(np.array_equal(loaded.predict(X_test), poses))
 #
 # ## Against a tuned rival
 #
-# None of these tables was used to set the defaults. The rival is the best on validation of twelve K-head
+# Diabetes prompted the rule for few, noisy rows; no other table here was used to set the defaults.
+# The rival is the best on validation of twelve K-head
 # networks, over two widths, three lengths of training and two learning rates, with heads that start at k-means
 # centres and a relaxed cost. The table gives the Oracle-5 cost on a random quarter of the rows, over three seeds.
 

@@ -89,15 +89,20 @@ for name, aid in aids.items():
 # ## Results at K = 8
 #
 # Every row uses the hypernetwork or the K-head network, 2,000 updates, and the best on validation of
-# the same four settings: two learning rates, each with and without annealing.
+# the same two learning rates. The energy starts twice as steep as in Table 1, to separate neighbouring
+# cells, and so the steps start small. Rows with gradient descent or heads have ten seeds, and the others five.
 
 # %% tags=["hide-input", "nbval-ignore-output"]
-keys, knobs = ["method", "starts", "predictor"], ["learning_rate", "temperature"]
+keys, knobs = ["method", "starts", "predictor"], ["learning_rate", "step_size"]
 designs = grid(method="E2E", predictor=predictors, starts=["independent", "stratified", "learned"])
 designs += grid(method="E2E", predictor="descent", starts="whole cells")
 designs += grid(method="heads", predictor="descent", starts="learned")
-candidates = grid(learning_rate=[0.01, 0.04], temperature=[0.0, 0.005], sharpness=16.0, seed=100)
-trials = [design | candidate for design in designs for candidate in candidates]
+trials = []
+for design in designs:
+    step_size = 0.1 if design["predictor"] == "leapfrog" else 0.01
+    trials += grid(
+        **design, learning_rate=[0.01, 0.03], step_size=step_size, sharpness=16.0, seed=100
+    )
 chapter.run("floor_tuning", clusters.tuning_trial, trials if tune else [])
 
 settings = []
@@ -105,7 +110,9 @@ for choice in best_settings(chapter.recorded("floor_tuning"), keys, knobs):
     if choice["predictor"] in predictors:
         every_k = choice["predictor"] == "descent" and choice["starts"] != "whole cells"
         for k in ks if every_k else [8]:
-            repeats = chapter.seeds if k == 8 else chapter.seeds[:3]
+            repeats = chapter.seeds[
+                : 3 if k != 8 else None if choice["predictor"] == "descent" else 5
+            ]
             settings += grid(**choice, sharpness=16.0, k=k, seed=repeats)
 live = chapter.run("reaching_the_floor", clusters.trial, settings)
 recorded = chapter.recorded("reaching_the_floor")

@@ -2,9 +2,12 @@
 
 import copy
 import math
+import warnings
 from collections.abc import Sequence
 
 import torch
+from sklearn.cluster import KMeans
+from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import RidgeCV
 from torch import Generator, Tensor, nn
 from torch.nn import functional
@@ -112,7 +115,10 @@ def _train(
     progress: bool,
 ) -> float:
     """Train through one cycle of the learning rate, and return the best validation cost."""
-    special = {"relevance": {"lr": 5 * _RATE}, "spen.starts.weight": {"lr": _RATE / 2}}
+    special = {
+        "relevance": {"lr": 5 * _RATE},
+        "spen.starts.weight": {"lr": _RATE / 2 if len(data[0]) < 2000 else 2 * _RATE},
+    }
     rest = [(name, p) for name, p in model.named_parameters() if name not in special]
     groups = [{"params": [model.get_parameter(name)], **rate} for name, rate in special.items()]
     groups.append({"params": [p for name, p in rest if name.endswith("weight")]})
@@ -149,6 +155,28 @@ def revive(model: TabularSPEN, x: Tensor, y: Tensor, generator: Generator) -> No
         offset = offsets[integers(len(offsets), 1, generator)][0]
         # In many dimensions, a move all the way to one target is a move away from all others.
         points[idle], weight[idle] = points[busy] + offset / len(offset), weight[busy]
+
+
+@torch.no_grad()
+def _make_linear(model: TabularSPEN, x: Tensor, y: Tensor) -> None:
+    """Turn an untrained model into ridge regression plus the k-means centres of its errors."""
+    model.eval().fit_trend(x, y)
+    _, centre, spread = model.parts(x)
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        offsets = KMeans(model.k, n_init=3, random_state=0).fit((y - centre).cpu()).cluster_centers_
+    model.get_parameter("spen.starts.points").copy_(
+        (x.new_tensor(offsets) / spread[0]).nan_to_num(0, 0, 0)
+    )
+    model.get_parameter("spen.energy.output.weight").zero_()
+
+
+@torch.no_grad()
+def _clearly_better(model: TabularSPEN, rival: TabularSPEN, x: Tensor, y: Tensor) -> bool:
+    """Say whether `model` beats `rival` by more than picking its best checkpoint can explain."""
+    theirs, ours = (cost_table(one(x), y).amin(-1) for one in (rival, model))
+    error = (theirs - ours).std(correction=0) / len(x) ** 0.5
+    # One outlier can make the standard error as large as the gain, so a large gain also counts.
+    return bool((theirs - ours).mean() > min(1.5 * error, 0.25 * theirs.mean()))
 
 
 class _Ranking(nn.Module):
@@ -216,24 +244,32 @@ def fit_tabular(
         math.ceil(longest / 4),
         longest,
     ]
-    held = [part[:_SAMPLE] for part in held]
-    # Aided predictions part late and all stay useful. Unaided ones each follow one mode from
-    # the start. Which is better depends on the data, and few rows cannot tell.
-    runs = []
-    for aid in (1.0, 0.0) if len(x) >= 2000 else (1.0,):
-        model = TabularSPEN(x.shape[1], y.shape[1], k, width, generator).to(x.device)
-        model.fit_trend(x[:_SAMPLE], y[:_SAMPLE])
-        runs.append((_train(model, data, held, first, aid, generator, progress), aid, model))
-    (cost, aid, model), steps = min(runs), first
+    sample, held = ([part[:_SAMPLE] for part in parts] for parts in (data, held))
+    fresh, linear = (
+        TabularSPEN(x.shape[1], y.shape[1], k, width, generator).to(x.device) for _ in range(2)
+    )
+    fresh.fit_trend(*sample)
+    _make_linear(linear, *sample)
+    # Aided predictions part late, once the centre is right. Unaided ones each follow one mode from
+    # the start, and with few rows they need a head start. Which is better depends on the data.
+    cost, aid, model = min(
+        (_train(model, data, held, first, aid, generator, progress), aid, model)
+        for aid, model in [(1.0, fresh), (0.0, copy.deepcopy(linear if len(x) < 2000 else fresh))]
+    )
+    # Drawing the predictions together again helps them to space out evenly on a line or a plane.
+    # In more dimensions it makes them swap modes.
+    aid *= y.shape[1] <= 2
     for longer in later:
         rival = copy.deepcopy(model)
-        revive(rival, x[:_SAMPLE], y[:_SAMPLE], generator)
+        revive(rival, sample[0], sample[1], generator)
         rival_cost = _train(rival, data, held, longer, aid, generator, progress)
         if rival_cost >= cost:
             break
-        cost, model, steps = rival_cost, rival, longer
-    sample = [part[:_SAMPLE] for part in data]
+        cost, model = rival_cost, rival
+    # On few, noisy rows a network fits the noise, and a small validation set hardly shows it.
+    if not _clearly_better(model, linear, *held):
+        model, cost = linear, float(oracle_cost(linear(held[0]).detach(), held[1]))
+        _make_linear(model, *(torch.cat(parts) for parts in zip(sample, held, strict=True)))
     revive(model, sample[0], sample[1], generator)
-    _fit_ranker(model, sample, held, min(steps, 800), generator)
-    with torch.no_grad():
-        return model.eval(), float(oracle_cost(model(held[0]), held[1]))
+    _fit_ranker(model, sample, held, min(first, 800), generator)
+    return model.eval(), cost

@@ -5,3 +5,4 @@ long_steps: [3000, 6000]
 other_k: [1, 3, 9]
 tuning_steps: 250
 bfloat16: true
+long_seeds: [3, 1]

@@ -1,3 +1,3 @@
-seeds: 5
+seeds: 4
 variants: [all]
 tuning_draws: 16

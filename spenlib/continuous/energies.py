@@ -182,7 +182,8 @@ class MLPEnergy(_TwoLayerEnergy):
         y_dim: The size of an output.
         hidden: The width of both hidden layers.
         activation: g: ``"softplus"``, or ``"relu"``, which suits likelihood training only.
-        sharpness: The initial slope of each first-layer unit across `region`.
+        sharpness: The initial slope of each first-layer unit across `region`. Curvature grows with
+            its square, so a sharper energy needs smaller initial descent steps.
         region: Where outputs lie, and so where the units' kinks start. The unit box by default.
         generator: The source of the initial weights.
     """

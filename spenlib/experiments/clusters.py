@@ -62,7 +62,6 @@ def fit(
     learning_rate: float = 0.01,
     step_size: float | None = None,
     sharpness: float = 8.0,
-    temperature: float = 0.0,
     seed: int = 0,
     device: str = "cpu",
     progress: bool = False,
@@ -81,7 +80,6 @@ def fit(
         learning_rate: Adam's peak rate.
         step_size: The initial step size of the predictor (E2E) or of HMC (SMLE).
         sharpness: How steep the energy starts. The GMM's initial sigma is 1.6 over this.
-        temperature: The start of the annealed Oracle-K cost, which reaches 0 half-way.
         seed: Draws the training data, the weights and all noise.
         device: Where to train.
         progress: Whether to show a progress bar.
@@ -126,7 +124,6 @@ def fit(
         model.to(where),
         (x, y),
         validation=validation,
-        loss_options=lambda done: {"temperature": temperature * max(1 - 2 * done, 0)},
         **options,
     )
     return model, history
