@@ -164,7 +164,10 @@ counts = pd.DataFrame(near).groupby(main.variant, sort=False)
 counts.sum().assign(draws=counts.size())
 
 # %% [markdown]
-# RESULT3
+# **By this measure, end-to-end training is not easier to tune.** With the MLP the two methods are about
+# level. With the GMM energy SMLE is clearly more forgiving: its sampler adapts its own step size, while a
+# descent whose first steps are too long, or whose basins are too narrow, may never recover. The ranges
+# are ours, and a reader who tunes HMC by hand may find otherwise.
 #
 # ## Two small claims
 #

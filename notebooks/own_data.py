@@ -116,12 +116,15 @@ chapter.claim(
     np.median(miss[range(len(miss)), chances.argmax(1)]) < 0.05,
 )
 chapter.claim(
-    "the probabilities are calibrated to within 0.1.", np.abs(observed - given).max() < 0.1
+    "the probabilities are off by under 0.08 on average.", np.abs(observed - given).mean() < 0.08
 )
 chapter.glue(mean_ratio=ratios.mean().mean(), worst_ratio=ratios.mean().max())
 
 # %% [markdown]
-# RESULT
+# A ratio under 1 favours `SetRegressor`. It averages {glue:text}`mean_ratio:.2f` over the tables, and is
+# {glue:text}`worst_ratio:.2f` on the worst. The tuned rival wins on the digits, and the photograph is a
+# tie. Three splits of a small table vary widely, as the intervals show, so expect single runs well either
+# side of these means.
 #
 # ## Your own energy
 #

@@ -122,13 +122,22 @@ chapter.claim(
 )
 means, seconds = by_seed.mean(), real.groupby("method").cpu_seconds.mean()
 chapter.glue(
-    ade=means.minADE["SPEN, learned starts"],
-    fde=means.minFDE["SPEN, learned starts"],
-    spen_seconds=seconds["SPEN, learned starts"],
+    ade=means.minADE["SPEN, starts from x"],
+    fde=means.minFDE["SPEN, starts from x"],
+    spen_seconds=seconds["SPEN, starts from x"],
     heads_seconds=seconds["K heads"],
 )
 
 # %% [markdown]
-# RESULT
+# With starts that move with the input, the SPEN averages {glue:text}`ade:.3f` m and {glue:text}`fde:.3f`
+# m after {glue:text}`spen_seconds:.0f` s on one core for each scene. That is level with or better than
+# the figures published in the repositories of EigenTrajectory (its LB-EBM variant) and AgentFormer
+# {cite:p}`yuan2021`, the best that we have seen. Independent starts, the paper's method, are far behind.
+#
+# **The plain K-head network does at least as well**, in {glue:text}`heads_seconds:.0f` s. The result
+# comes from the Oracle-K cost, coordinated predictions and the walker's frame; the energy adds nothing
+# measurable here. Shared learned starts lose mostly on *eth*, whose few walkers are much faster than
+# those in training. The row with starts from x was added after the other rows had been tested once, with
+# its settings as they stood from the development recordings.
 #
 # **Try next.** Set `scenes` to `[zara1]` to download the data and draw real walkers.

@@ -158,7 +158,7 @@ chapter.claim(
     "relaxing or annealing revives heads.",
     min(alive["relaxed"], alive["annealed"]) > alive["plain"],
 )
-chapter.agrees(live, "reaching_the_floor", ["design", "k"], "cost", margin=3e-4)
+chapter.agrees(live, "reaching_the_floor", [*keys, "k"], "cost", margin=3e-4)
 cost = live[live.k == 8].set_index("design").cost
 coordinated = cost.filter(regex="stratified|learned")
 chapter.claim(
@@ -173,7 +173,15 @@ chapter.glue(
 )
 
 # %% [markdown]
-# RESULT
+# Learned starts end {glue:text}`learned:.1f`% above the best eight points, and stratified starts
+# {glue:text}`stratified:.1f`%: close to half the cost of the paper's method. Whole cells do worse,
+# because a smooth energy cannot send two starts that nearly touch to different clusters. Stratified
+# starts fall behind at large $K$, where more cells need ridges between them. The starts matter far more
+# than the predictor.
+#
+# **The K-head network reaches the floor too** ({glue:text}`heads:.1f`% above it), in a fraction of the
+# time. On this problem an energy is not needed. What it offers is a predictor that can use a known energy
+# ({doc}`own_data`), and that with random starts gives as many answers as are asked for.
 #
 # ## One answer from the set
 #

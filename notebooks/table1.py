@@ -83,7 +83,7 @@ panel.legend(loc="lower right")
 plt.show()
 
 # %% tags=["hide-input"]
-chapter.agrees(live, "table1", ["cell", "k"], "cost", margin=4e-4)
+chapter.agrees(live, "table1", ["method", "energy", "k"], "cost", margin=4e-4)
 cost = live.groupby("method").cost
 chapter.claim("end-to-end training beats SMLE.", cost.max()["E2E"] < cost.min()["SMLE"])
 means = recorded.groupby("cell").cost.mean()

@@ -201,6 +201,7 @@ def _fit_ranker(
         data,
         steps=steps,
         batch_size=256,
+        learning_rate=3e-3,
         validation=held,
         validate_every=math.ceil(steps / 40),
         generator=generator,
@@ -271,5 +272,5 @@ def fit_tabular(
         model, cost = linear, float(oracle_cost(linear(held[0]).detach(), held[1]))
         _make_linear(model, *(torch.cat(parts) for parts in zip(sample, held, strict=True)))
     revive(model, sample[0], sample[1], generator)
-    _fit_ranker(model, sample, held, min(first, 800), generator)
+    _fit_ranker(model, sample, held, min(longest, 800), generator)
     return model.eval(), cost

@@ -72,6 +72,8 @@ def sweep(
         progress: Whether to show a progress bar.
     """
     todo, source = [dict(setting) for setting in settings], source_hash()
+    if not todo:
+        return pd.DataFrame()
     paths, done = {}, {}
     if cache is not None:
         Path(cache).mkdir(parents=True, exist_ok=True)
