@@ -89,10 +89,6 @@ chapter.claim("end-to-end training beats SMLE.", cost.max()["E2E"] < cost.min()[
 means = recorded.groupby("cell").cost.mean()
 chapter.glue(
     draws=len(tuning) / 4,
-    e2e_mlp=means["E2E, MLP"],
-    e2e_gmm=means["E2E, GMM"],
-    smle_mlp=means["SMLE, MLP"],
-    smle_gmm=means["SMLE, GMM"],
     excess=means["E2E, MLP"] / floors["independent draws"] - 1,
 )
 
