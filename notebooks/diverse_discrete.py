@@ -189,7 +189,7 @@ table.assign(**{"this run": summary(live, "wrong", ["task", "method"]).wrong})
 #
 # ## The completions
 
-# %% mystnb={"figure": {"caption": "Test digits and each method's completions of their lower halves. A frame marks each method's best."}, "image": {"alt": "A grid of small binary digits. Each row has the truth, then four completions from each of three methods, which share its upper half."}} tags=["hide-input"]
+# %% mystnb={"figure": {"caption": "Test digits and each method's completions of their lower halves. The given half is grey, and a frame marks each method's best."}, "image": {"alt": "A grid of small binary digits. Each row has the truth, then four completions from each of three methods, which share its upper half."}} tags=["hide-input"]
 panels, best, titles = [], [], ["truth"]
 for choice in (choice for choice in tuned if choice["task"] == "digits"):
     model, (upper, lower), _ = fit(**choice, k=k, steps=steps, seed=seed, device=device)

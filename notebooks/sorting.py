@@ -68,7 +68,7 @@ print(result)
 # | Data | ten sequences from U(0, 1), drawn once | ten new sequences each step |
 # | Direct cost | Hamming, weighted by $x_i^2$ | Hamming |
 # | Noise at σ = 1 | Gumbel of variance 3 | standard Gumbel |
-# | Learning rate | 0.1 | the best of three on validation at $d = 40$; cosine schedule |
+# | Learning rate | 0.1 | the best of three on validation at $d = 100$, with ties to 0.1; cosine schedule |
 # | Stopping | 2,000 steps, or 50 with no better loss | 400 steps |
 # | Precision at test | single | double |
 #
@@ -80,8 +80,8 @@ methods = list(sorting.METHODS)
 trials = grid(
     method=methods,
     protocol="ours",
-    d=40,
-    learning_rate=[0.03, 0.1, 0.3],
+    d=100,
+    learning_rate=[0.1, 0.03, 0.3],
     steps=steps,
     split="validation",
     seed=[100, 101],
