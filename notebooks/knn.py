@@ -148,6 +148,13 @@ best = recorded[longer].groupby("data").accuracy.mean()
 chapter.glue(mnist=best.get("mnist", float("nan")), fashion=best.get("fashion-mnist", float("nan")))
 
 # %% [markdown]
-# RESULT
+# The long runs reach {glue:text}`mnist:.2f`% on MNIST, above NeuralSort's published figure, and
+# {glue:text}`fashion:.2f`% on Fashion-MNIST, just below it. The published figures are for the best $k$
+# after 200 epochs, with a smaller network than ours on MNIST and a ResNet-18 on Fashion-MNIST.
+#
+# At an equal, short budget, the methods are close on MNIST. On Fashion-MNIST noise is worth several
+# points over $\sigma = 0$, and the noisy direct losses lead the relaxations. Most methods chose the
+# largest setting offered, and the relaxations are usually trained for far longer, so this ranks how fast
+# they learn and not where they end.
 #
 # **Try next.** Set `datasets` to `[fashion-mnist]` and `steps` to `[300]` to see clothes beside their neighbours.

@@ -54,7 +54,9 @@ knn = knn.assign(task="k-NN, " + knn.data, method=knn.method.str.removeprefix("d
 paired(pd.concat([sorts, knn]), "accuracy", [("learned σ", "σ = 1"), ("σ = 1", "σ = 0")])
 
 # %% [markdown]
-# RESULT1
+# Learning $\sigma$ wins clearly under the authors' sorting protocol, where $\sigma = 1$ is too much
+# noise. With our recipe it gains nothing. On k-NN its small gains lie within their intervals, and tuning
+# gave it a larger $|\epsilon|$ than the fixed variant, so they may not come from $\sigma$ at all.
 #
 # ## Where the scale is wrong
 #
@@ -150,6 +152,10 @@ paired(recorded, "accuracy", [("learned σ", "σ = 1"), ("learned σ", "tuned σ
 chapter.agrees(live, "learned_noise", ["task", "method"], "accuracy", margin=1.5)
 
 # %% [markdown]
-# RESULT2
+# **Learning σ is insurance against too much noise, and no better than tuning it.** When the scores start
+# far too small, it recovers most of what $\sigma = 1$ loses. It never beats a tuned constant, and it does
+# not help when the scores are too large or uneven, the cases that call for *more* noise on some inputs.
+# That fits the bias seen in {doc}`theory`: with a large negative $\epsilon$, the estimator asks for less
+# noise even where more would help.
 #
 # **Try next.** Lower `steps` to 50 with `tune` on, so that the scores have less time to find their scale.

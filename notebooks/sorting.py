@@ -154,7 +154,15 @@ pd.DataFrame(
 )
 
 # %% [markdown]
-# RESULT
+# **Under the authors' protocol, learned σ is best**, and the gap opens at large $d$. There a fixed
+# $\sigma = 1$ drowns the small differences between neighbouring positions before early stopping ends the
+# run, while a learned $\sigma$ shrinks out of the way.
+#
+# **Fresh data and a schedule matter more than the noise.** With our recipe and $\sigma = 1$,
+# {glue:text}`hundred:.1f`% of sequences are sorted at $d = 100$ and {glue:text}`largest:.1f`% at $d =
+# 200$, and all three direct variants are close. Noise still pays outside the training range, where the
+# noiseless sorter and Gumbel-Sinkhorn fail at much shorter lengths. At $d = 100$ no method carries over
+# reliably.
 #
 # ## What σ does in training
 

@@ -70,7 +70,7 @@ def execute(name: str, parameters: Mapping[str, Any], folder: Path) -> Path:
             cwd=NOTEBOOKS,
             stderr_file=sys.stderr,
             progress_bar={"desc": name, "unit": "cell"},
-            extra_arguments=["--Application.log_level=ERROR"],
+            extra_arguments=["--Application.log_level=CRITICAL"],
         )
     except papermill.PapermillExecutionError as error:
         raise ValueError(f"{name} failed with {error.ename}: {error.evalue}") from None
