@@ -2,7 +2,8 @@
 # # The paper's other claims
 #
 # {cite:t}`belanger2017` make several claims in passing, with no table. This chapter measures each.
-# Models use the tuned settings of {doc}`table1` unless a row says otherwise.
+# Models use the tuned settings of {doc}`table1` unless a row says otherwise. Recorded figures are for four seeds
+# and 1,000 test inputs.
 
 # %% tags=["parameters", "hide-cell"]
 seed = 0
@@ -119,13 +120,18 @@ for column in ("one minimum", "one minimum, bimodal set"):
 table.fillna("–")
 
 # %% [markdown]
-# RESULT1
+# **Concatenation does as well as the hypernetwork** on our data, where $x$ only moves the clusters.
+# **ReLU** trains end to end, but worse than softplus. A **flat start** does give the paper's picture of
+# SMLE: one basin for nearly every input, and a much higher cost.
+#
+# The last two columns test another claim. An energy trained end to end often has a single minimum, and
+# its truncated descents still **cover both modes** in nearly all of those cases.
 #
 # ## Minimising, sampling and line search
 #
 # For energies fitted by SMLE, the paper reports that minimising from random starts beats sampling,
 # and that line search helps a little. The table scores the same energies four ways. *Long* steps are
-# the best fixed step size on validation from 0.001 to 0.01, which brings 50 steps to convergence.
+# the best fixed step size on validation from 0.001 to 0.01, taken 50 times.
 # *Tuned* steps may be as short as 0.00001.
 
 # %% tags=["hide-input"]
@@ -136,7 +142,10 @@ fitted = recorded[recorded.variant.isin(["SMLE, GMM", "SMLE, MLP"])].rename(
 summary(fitted.melt("variant", ways, "predictor"), "value", "predictor", "variant", digits=4)
 
 # %% [markdown]
-# RESULT2
+# **Neither claim reproduces.** Sampling beats every way of minimising, because eight samples spread over
+# the clusters and eight minimisers coincide. For the same reason line search, which converges best, does
+# no better than fixed steps, and steps too short to converge do better still. Scored by its samples, SMLE
+# comes close to end-to-end training: most of the gap in Table 1 is due to how the paper predicts from it.
 #
 # ## Easier to tune
 #

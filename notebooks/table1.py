@@ -97,7 +97,7 @@ chapter.glue(
 #
 # After {glue:text}`draws:.0f` tuning draws a cell, **the paper's main result holds**: end-to-end
 # training wins with either energy, and the MLP trained end to end is best. SMLE predicts the modes,
-# so at most two of its eight answers differ.
+# so its eight answers crowd onto two points; {doc}`other_claims` shows that sampling serves it better.
 #
 # **The failure of SMLE with the MLP does not reproduce.** Ours finds both modes, and costs about what
 # the GMM energy does.
