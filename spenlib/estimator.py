@@ -26,7 +26,7 @@ _SCALES = ("x_mean_", "x_scale_", "y_mean_", "y_scale_")
 def _table(values: Any) -> Any:
     """Give a Series its name as a column label, and a masked array NaN where it is masked."""
     if isinstance(values, np.ma.MaskedArray):
-        return values.astype(float).filled(np.nan)
+        return np.ma.filled(values.astype(float), np.nan)
     return values.to_frame() if isinstance(values, pd.Series) else values
 
 

@@ -63,7 +63,8 @@ def seeded(seed: int) -> Generator:
 
 def layer(kind: type[Layer], *args: Any, generator: Generator | None, **options: Any) -> Layer:
     """Make a linear or convolutional layer with PyTorch's usual initial distribution."""
-    module = kind(*args, **options | {"device": "meta"})
+    options["device"] = "meta"
+    module = kind(*args, **options)
     bound = module.weight.shape[1:].numel() ** -0.5
     for name, shell in list(module.named_parameters()):
         values = uniform(shell.shape, torch.empty(0), generator)

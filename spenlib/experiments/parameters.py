@@ -4,7 +4,7 @@ import ast
 import difflib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import jupytext
 import pydantic
@@ -13,6 +13,10 @@ import yaml
 ROOT = Path(__file__).parents[2]
 """The checkout, which holds the notebooks and the recorded results."""
 
+# YAML leaves 1e3 as text, which pydantic reads as a float but not as an int.
+_TYPES: dict[type, Any] = {
+    int: Annotated[int, pydantic.BeforeValidator(lambda v: float(v) if isinstance(v, str) else v)]
+}
 _LIMITS: dict[str, Any] = {
     "seed": pydantic.conint(ge=0, lt=2**32),
     "seeds": pydantic.conint(ge=1, le=10_000),
@@ -48,13 +52,11 @@ def convert(given: Mapping[str, Any], default: Mapping[str, Any]) -> dict[str, A
     for name, value in given.items():
         if name not in default:
             raise unknown("parameter", str(name), default)
-        kind = _LIMITS.get(name, type(default[name]))
+        kind = _LIMITS.get(name, _TYPES.get(type(default[name]), type(default[name])))
         try:
-            # YAML leaves 1e3 as text, and pydantic reads that text as a float only.
-            if kind is int and isinstance(value, str) and "e" in value.lower():
-                value = pydantic.TypeAdapter(float).validate_python(value)
             if kind is list:
-                kind = pydantic.conlist(type(default[name][0]), min_length=1)
+                item = type(default[name][0])
+                kind = pydantic.conlist(_TYPES.get(item, item), min_length=1)
                 if isinstance(value, str):
                     value = yaml.safe_load(value if value.startswith("[") else f"[{value}]")
                 value = value if isinstance(value, list) else [value]
