@@ -86,7 +86,10 @@ columns |= {"our_first_call_s": "our first call (s)", "peer_first_call_s": "peer
 rows.set_index(["work", "shape", "peer"])[list(columns)].rename(columns=columns).round(2)
 
 # %% [markdown]
-# RESULT
+# On large inputs spenlib is ahead of every peer, except that it only ties BlackJAX on one shape. **On
+# small inputs JAX wins**, by up to a factor of six. A small case is hundreds or thousands of PyTorch
+# calls of a few microseconds each, which JAX compiles into one, at the price of about a second on the
+# first call. `torch.compile` of an HMC move did not close that gap, so the library does not use it.
 #
 # ## Where the speed comes from
 #
