@@ -22,5 +22,7 @@ sphinx:
     html_theme_options:
       navbar_persistent: []
       use_download_button: true
+    nb_merge_streams: true
     nb_output_stderr: remove
+    strip_signature_backslash: true
     napoleon_use_ivar: true

@@ -102,7 +102,7 @@ for data, count, longer, repeats in zip(datasets, steps, long_steps, long_seeds,
 live = chapter.run("knn", neighbours.trial, settings)
 summary(live, "accuracy", ["method", "k"], "data")
 
-# %% mystnb={"figure": {"caption": "The five test images that raw pixels serve worst, with their neighbours by pixels and by the embedding learned with direct loss. A frame marks a wrong label."}, "image": {"alt": "Rows of small digits. Each query is followed by five pixel neighbours, many framed as wrong, and five learned neighbours, few of them framed."}} tags=["hide-input"]
+# %% mystnb={"figure": {"caption": "The five test images that raw pixels serve worst, with their neighbours by pixels and by the embedding learned with direct loss. A frame marks a wrong label."}, "image": {"alt": "Rows of small digits. Each query is followed by five pixel neighbours, many framed as wrong, and five learned neighbours, fewer of them framed."}} tags=["hide-input"]
 choice = next(choice for choice in tuned if choice["method"] == "direct, learned σ")
 model, (train, _, test) = neighbours.fit(
     **choice, **source(datasets[0]), steps=steps[0], seed=seed, device=device
@@ -150,7 +150,7 @@ chapter.glue(mnist=best.get("mnist", float("nan")), fashion=best.get("fashion-mn
 # %% [markdown]
 # The long runs reach {glue:text}`mnist:.2f`% on MNIST, above NeuralSort's published figure, and
 # {glue:text}`fashion:.2f`% on Fashion-MNIST, just below it. The published figures are for the best $k$
-# after 200 epochs, with a smaller network than ours on MNIST and a ResNet-18 on Fashion-MNIST.
+# after 200 epochs, with a different network from ours on MNIST and a ResNet-18 on Fashion-MNIST.
 #
 # At an equal, short budget, the methods are close on MNIST. On Fashion-MNIST noise is worth several
 # points over $\sigma = 0$, and the noisy direct losses lead the relaxations. Most methods chose the

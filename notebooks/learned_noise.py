@@ -154,8 +154,7 @@ chapter.agrees(live, "learned_noise", ["task", "method"], "accuracy", margin=1.5
 # %% [markdown]
 # **Learning σ is insurance against too much noise, and no better than tuning it.** When the scores start
 # far too small, it recovers most of what $\sigma = 1$ loses. It never beats a tuned constant, and it does
-# not help when the scores are too large or uneven, the cases that call for *more* noise on some inputs.
-# That fits the bias seen in {doc}`theory`: with a large negative $\epsilon$, the estimator asks for less
-# noise even where more would help.
+# not help when the scores are too large or uneven, though there no tuned constant
+# beats $\sigma = 1$ either. With a large negative $\epsilon$, the bias seen in {doc}`theory` leans towards less noise.
 #
 # **Try next.** Lower `steps` to 50 with `tune` on, so that the scores have less time to find their scale.

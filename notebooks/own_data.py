@@ -93,7 +93,8 @@ print(np.array_equal(loaded.predict(X_test), poses))
 #
 # ## Against a tuned rival
 #
-# Diabetes prompted the rule for few, noisy rows; no other table here was used to set the defaults.
+# Diabetes prompted the rule for few, noisy rows; no other table here was used to set the defaults that affect
+# the cost.
 # The rival is the best on validation of twelve K-head
 # networks, over two widths, three lengths of training and two learning rates, with heads that start at k-means
 # centres and a relaxed cost. The table gives the Oracle-5 cost on a random quarter of the rows, over three seeds.

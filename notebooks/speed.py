@@ -116,7 +116,8 @@ chapter.claim("the fast path gives the gradient of plain autograd.", torch.allcl
 #
 # The usual size is a batch of 512, $K = 8$, 10 steps and width 64. The estimator is timed at its defaults on the arm of
 # {doc}`own_data`, and its memory excludes the input and output. Numba compiles the matching solver once for each
-# installation and precision.
+# installation and precision. Memory grows linearly. Ten times the batch or the steps takes somewhat more than ten
+# times as long, probably because the work no longer fits in the processor's cache.
 
 # %% tags=["hide-input"]
 scaling = chapter.recorded("speed_scaling").set_index(["work", "size"])

@@ -33,7 +33,7 @@ from spenlib.experiments.sweeps import grid
 
 chapter = Chapter("table1", globals())
 
-# %% tags=["nbval-ignore-output"]
+# %% tags=["nbval-ignore-output", "hide-input"]
 cells = grid(method=["SMLE", "E2E"], energy=["GMM", "MLP"], seed=100)
 draws = [cell | clusters.random_setting(draw) for cell in cells for draw in range(tuning_draws)]
 chapter.run("table1_tuning", clusters.tuning_trial, draws)

@@ -227,8 +227,8 @@ first, second = (
 chapter.claim("scaling scores and σ together changes no draw.", torch.equal(first, second))
 
 # %% [markdown]
-# The estimator does not need the identity. It holds whenever each entry of $y$ that tells two structures
-# apart takes noise, even if some scores take none. The chain is the slides' general case: it has scores on
+# The estimator does not need the identity. It holds whenever any two structures differ in an entry
+# that takes noise, even if some scores take none. The chain is the slides' general case: it has scores on
 # pairs of positions, and noise on single positions only.
 #
 # ## Noise makes the maximiser unique
