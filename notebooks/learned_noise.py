@@ -42,7 +42,7 @@ chapter = Chapter("learned_noise", globals())
 def paired(rows, value, pairs, digits=2):
     wide = rows.pivot_table(value, ["task", "seed"], "method", sort=False)
     gains = pd.DataFrame({f"{a} less {b}": wide[a] - wide[b] for a, b in pairs})
-    return gains.groupby("task", sort=False).agg(interval, digits)
+    return gains.groupby("task", sort=False).agg(lambda values: interval(values, digits))
 
 
 sorts, knn = chapter.recorded("sorting"), chapter.recorded("knn")

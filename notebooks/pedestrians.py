@@ -107,7 +107,7 @@ by_seed = (
     .mean()
     .groupby("method", sort=False)
 )
-table = table.join(by_seed.agg(interval, 3))
+table = table.join(by_seed.agg(lambda values: interval(values, 3)))
 table.loc["AgentFormer (published)", ["minADE", "minFDE"]] = "0.23", "0.39"
 table.loc["EigenTrajectory (published)", ["minADE", "minFDE"]] = "0.21", "0.34"
 table.loc["test tracks"] = real.groupby("scene").tracks.first().astype(str)
