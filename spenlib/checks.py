@@ -3,11 +3,31 @@
 import functools
 import math
 import numbers
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Mapping
+from contextvars import ContextVar
+from typing import Any
 
 import psutil
 import torch
 from torch import Tensor
+
+TRACING = ContextVar("tracing", default=False)
+"""Set while a function is being recorded as a graph."""
+
+
+def is_tracing() -> bool:
+    """Say whether the code is being recorded as a graph, by us or by PyTorch's compilers."""
+    return torch.compiler.is_compiling() or TRACING.get()
+
+
+def has_values(tensor: Tensor) -> bool:
+    """Say whether a check may read `tensor`. A graph cannot branch on a value."""
+    return not (tensor.is_meta or is_tracing())
+
+
+def autocasting(tensor: Tensor) -> bool:
+    """Say whether autocast is on for the tensor's device, so that dtypes may be mixed."""
+    return not tensor.is_meta and torch.is_autocast_enabled(tensor.device.type)
 
 
 def check_count(name: str, value: object, minimum: int = 1) -> int:
@@ -58,15 +78,36 @@ def check_tensor(name: str, value: object, axes: str = "B, ...", *, floating: bo
 
 def check_items(bad: Tensor, problem: str) -> None:
     """Raise `problem`, naming the first batch item where the mask `bad` (B, ...) is set."""
-    if not bad.is_meta and bad.any():
+    if has_values(bad) and bad.any():
         raise ValueError(f"{problem} in batch item {int(bad.nonzero()[0, 0])}")
 
 
 def check_finite(name: str, value: Tensor) -> None:
     """Refuse NaN and infinity, naming the batch item."""
     # A finite sum clears the whole tensor in one pass.
-    if not value.is_meta and not math.isfinite(value.detach().sum()):
+    if has_values(value) and not math.isfinite(value.detach().sum()):
         check_items(~value.isfinite(), f"{name} must be finite, but holds NaN or infinity")
+
+
+def tensors_in(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """Yield all that nested tuples, lists and dictionaries hold, each with its name."""
+    if isinstance(value, Mapping | list | tuple):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from tensors_in(f"{name}[{key!r}]", item)
+    else:
+        yield name, value
+
+
+def check_inputs(x: Any, *, nested: bool) -> None:
+    """Require finite inputs (B, ...) or, for an encoder, a tuple or a dictionary of them."""
+    if not isinstance(x, Tensor) and not nested:
+        raise TypeError(
+            f"x must be a torch.Tensor, or else have an encoder, got {type(x).__name__}"
+        )
+    for name, tensor in tensors_in("x", x):
+        if isinstance(tensor, Tensor):
+            check_tensor(name, tensor, floating=False)
+            check_finite(name, tensor)
 
 
 @functools.cache
@@ -78,8 +119,7 @@ def _capacity(device: torch.device) -> float:
 
 def check_fits(what: str, size: int, device: torch.device | str = "cpu") -> None:
     """Refuse work that needs `size` bytes at once, if the device does not have that many."""
-    capacity = _capacity(torch.device(device))
-    if size > capacity:
+    if not is_tracing() and size > (capacity := _capacity(torch.device(device))):
         raise MemoryError(
             f"{what} would need at least {size / 1e9:,.0f} GB, "
             f"but device '{device}' has {capacity / 1e9:,.0f} GB"

@@ -12,17 +12,23 @@ from spenlib.checks import (
     check_number,
     check_positive,
     check_tensor,
+    is_tracing,
 )
 
 Cost = Callable[[Tensor, Tensor], Tensor]
 """Maps predictions and targets, both (..., D), to one cost for each pair, (...)."""
+AIDS = ("relax", "temperature", "diversity", "bandwidth")
+"""The keywords of :func:`oracle_cost` that help training, and have no place in an evaluation."""
+
+
+def is_on(aid: float | Tensor) -> bool:
+    """Say whether an aid is in use. In a compiled step, one that is annealed comes as a tensor."""
+    return isinstance(aid, Tensor) or aid != 0
 
 
 def squared_distance(predictions: Tensor, targets: Tensor) -> Tensor:
     """Return the squared Euclidean distance along the last axis."""
-    difference = predictions - targets
-    # A product with ones sums a short last axis several times faster than `sum`.
-    return (difference * difference) @ difference.new_ones(difference.shape[-1])
+    return (predictions - targets).square().sum(-1)
 
 
 def as_targets(y: Tensor, predictions: Tensor) -> Tensor:
@@ -78,23 +84,27 @@ def oracle_cost(
             ``exp(-squared distance / bandwidth**2)``.
         bandwidth: The distance at which that penalty fades.
     """
-    check_number("relax", relax, 0, 1)
-    check_number("temperature", temperature, 0)
-    check_number("diversity", diversity, 0)
+    if not is_tracing():
+        check_number("relax", relax, 0, 1)
+        check_number("temperature", temperature, 0)
+        check_number("diversity", diversity, 0)
+        check_positive("bandwidth", bandwidth)
     table = cost_table(predictions, y, cost)
-    if temperature:
-        excess = (table - table.amin(-1, keepdim=True)).detach().double()
-        weights = (excess / -temperature).softmax(-1).to(table.dtype)
+    if is_on(temperature):
+        excess = (table - table.amin(-1, keepdim=True)).detach()
+        excess = excess.to(torch.promote_types(excess.dtype, torch.float32))
+        # A temperature that rounds to zero would turn the winner's 0 into NaN.
+        weights = (excess / -temperature).where(excess > 0, 0).softmax(-1).to(table.dtype)
         total = (weights * table).sum(-1).mean()
     else:
         # `min` sends the whole gradient to one of tied predictions, which pulls them apart.
         total = table.min(-1).values.mean()
-    if relax:
-        total = torch.lerp(total, table.mean(), relax)
+    if is_on(relax):
+        total = total + relax * (table.mean() - total)
     k = predictions.shape[1]
-    if diversity and k > 1:
+    if is_on(diversity) and k > 1:
         distances = cost_table(predictions, predictions)
-        similarity = (distances / -(check_positive("bandwidth", bandwidth) ** 2)).exp()
+        similarity = (distances / -(bandwidth**2)).exp()
         total = total + diversity * (k * similarity.mean() - 1) / (k - 1)
     return total
 

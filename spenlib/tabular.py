@@ -49,7 +49,7 @@ class TabularSPEN(nn.Module):
             nn.init.zeros_(parameter)
         starts = LearnedStarts(k, y_dim, region=region, x_dim=features, generator=generator)
         energy = MLPEnergy(features, y_dim, region=region, sharpness=2, generator=generator)
-        self.spen = RandomizedSPEN(energy, starts, GradientDescent(2, step_size=0.3))
+        self.spen = RandomizedSPEN(energy, starts, GradientDescent(2, step_size=1.2))
         self.ranker = perceptron(features, width // 2 + 1, k, generator=generator)
         self.trend = layer(nn.Linear, x_dim, y_dim, generator=generator).requires_grad_(False)
         self.register_buffer("y_std", torch.ones(y_dim))

@@ -1,7 +1,9 @@
 """The one training loop: batches, schedule, validation, progress and history."""
 
+import contextlib
+import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,10 +11,14 @@ import torch
 from torch import Generator, Tensor, nn
 from tqdm import tqdm
 
-from spenlib.checks import check_choice, check_count, check_finite, check_positive, check_tensor
-from spenlib.randomness import permutation, seeded
+from spenlib.batches import Batch, Data, first_tensor, holds_rows, in_order, restarting, shuffled
+from spenlib.checkpoints import State
+from spenlib.checks import check_choice, check_count, check_positive
+from spenlib.oracle import AIDS
+from spenlib.randomness import seeded
+from spenlib.threads import threads_for
+from spenlib.updates import Trainable, Update, trained_parameters
 
-Batch = Sequence[Tensor]
 _VALIDATION_ROWS = 4096
 
 
@@ -31,60 +37,6 @@ class History:
     best_step: int = 0
 
 
-class _Snapshot:
-    """A reusable copy of a model's parameters and buffers."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self.live = [tensor.detach() for tensor in (*model.parameters(), *model.buffers())]
-        self.saved = [tensor.clone() for tensor in self.live]
-
-    def save(self) -> None:
-        torch._foreach_copy_(self.saved, self.live)
-
-    def restore(self) -> None:
-        torch._foreach_copy_(self.live, self.saved)
-
-
-def _check_rows(name: str, data: Batch) -> None:
-    if isinstance(data, Tensor) or not len(data):
-        raise TypeError(f"{name} must be a tuple of tensors, such as (x, y)")
-    for index, tensor in enumerate(data):
-        check_tensor(f"{name}[{index}]", tensor, floating=False)
-        check_finite(f"{name}[{index}]", tensor)
-    if len({len(tensor) for tensor in data}) > 1:
-        lengths = [len(tensor) for tensor in data]
-        raise ValueError(f"the tensors in {name} must have equal lengths, got {lengths}")
-
-
-def minibatches(data: Batch, size: int, generator: Generator | None) -> Iterator[Batch]:
-    """Yield full batches of rows without end, in a new order on every pass."""
-    rows = len(data[0])
-    size = min(size, rows)
-    while True:
-        order = permutation(rows, generator).to(data[0].device)
-        for chosen in order[: rows - rows % size].split(size):
-            yield [tensor.index_select(0, chosen) for tensor in data]
-
-
-def _restarting(source: Iterable[Batch]) -> Iterator[Batch]:
-    while (first := next(batches := iter(source), None)) is not None:
-        yield first
-        yield from batches
-    raise ValueError("data ran out of batches: lower steps, or pass a source that can restart")
-
-
-def _validation_cost(model: Any, validation: Batch | Callable[[], float]) -> float:
-    model.eval()
-    with torch.no_grad():
-        if callable(validation):
-            return float(validation())
-        # The same noise at every check, so that the checks differ only by the weights.
-        generator = seeded(0)
-        parts = zip(*(tensor.split(_VALIDATION_ROWS) for tensor in validation), strict=True)
-        total = sum(float(model.loss(*part, generator=generator)) * len(part[0]) for part in parts)
-        return total / len(validation[0])
-
-
 def _cosine(done: float) -> float:
     """Rise over the first twentieth of the run, then fall to zero along a cosine."""
     return min(0.04 + 19.2 * done, 1.0) * (1 + math.cos(math.pi * done)) / 2
@@ -93,132 +45,171 @@ def _cosine(done: float) -> float:
 _SCHEDULES: dict[str, Callable[[float], float]] = {"cosine": _cosine, "constant": lambda _: 1.0}
 
 
+def _left_in_eval(module: nn.Module, trained: set[Tensor], waking: bool = False) -> list[nn.Module]:
+    """Return the parts that the user put in eval mode, as opposed to an earlier `train`."""
+    waking = waking or (not module.training and hasattr(module, "loss"))
+    parts = []
+    for child in module.children():
+        weights = set(child.parameters())
+        frozen = bool(weights) and weights.isdisjoint(trained)
+        if not child.training and (frozen or not (waking or hasattr(child, "loss"))):
+            parts.append(child)
+        else:
+            parts += _left_in_eval(child, trained, waking and not child.training)
+    return parts
+
+
+def _validator(
+    model: Any, validation: Data | Callable[[], float], options: Mapping[str, Any]
+) -> Callable[[], float]:
+    """Return a function for the validation cost, which is the final loss without its aids."""
+    if callable(validation):
+        return validation
+    batches: Any = validation
+    if holds_rows("validation", validation):
+        batches = in_order(batches, _VALIDATION_ROWS)
+    elif iter(batches) is batches:
+        batches = list(batches)
+    options = {name: value for name, value in options.items() if name not in AIDS}
+    judge = model.validation_loss if isinstance(model, Trainable) else model.loss
+
+    def cost() -> float:
+        # The same noise at every check, so that the checks differ only by the weights.
+        generator, total, rows = seeded(0), 0.0, 0
+        for batch in batches:
+            rows += (size := len(first_tensor(batch)))
+            total += size * float(judge(*batch, generator=generator, **options))
+        if not rows:
+            raise ValueError("validation holds no batches")
+        return total / rows
+
+    return cost
+
+
 def train(
     model: nn.Module,
-    data: Batch | Iterable[Batch],
+    data: Data,
     *,
     steps: int = 1000,
     batch_size: int = 64,
     learning_rate: float = 1e-2,
     schedule: str = "cosine",
     optimizers: Sequence[torch.optim.Optimizer] | None = None,
-    clip: float | None = 1.0,
+    clip: float | str | None = "auto",
     loss_options: Callable[[float], Mapping[str, Any]] | None = None,
-    validation: Batch | Callable[[], float] | None = None,
+    validation: Data | Callable[[], float] | None = None,
     validate_every: int = 100,
     patience: int | None = None,
+    compile: bool = False,
     generator: Generator | None = None,
     progress: bool = True,
 ) -> History:
     """Minimise ``model.loss(*batch, generator=generator)`` and leave the model in eval mode.
 
+    The defaults do not depend on the units of the loss. A part that you put in eval mode, such as
+    a frozen encoder, stays in it. Small steps run on one thread, and large ones on all.
+
     Args:
         model: Any module with such a ``loss`` method.
-        data: Tensors with one row an example, such as ``(x, y)``, or a source of batches,
-            such as a generator or a DataLoader, which is restarted when it ends.
+        data: Tensors with one row an example, such as ``(x, y)``, where x may be a tuple or a
+            dictionary of them. Or a source of such batches, which is restarted when it ends: a
+            list, a generator or a DataLoader.
         steps: The most updates to make.
         batch_size: Rows in a batch, when `data` holds tensors.
         learning_rate: Adam's peak rate.
         schedule: ``"cosine"``, with a short warm-up, or ``"constant"``.
         optimizers: Used in place of Adam, each at its own peak rate.
-        clip: The largest norm of the gradient, or None for no limit.
+        clip: The largest norm of the gradient, or None for no limit. ``"auto"`` is four times
+            the running mean of the norms or, with `optimizers`, 1.
         loss_options: Maps the share of training done, 0 to 1, to keywords for ``model.loss``.
             ``lambda done: {"relax": 0.1 * (1 - done)}`` anneals the relaxed Oracle-K cost.
-        validation: Held-out tensors for ``model.loss``, or a function that returns a cost.
-            The model ends with the weights that did best on it.
+        validation: Held-out data in any form of `data`, or a function that returns a cost. The
+            model ends with the weights that did best on it. Data are judged by ``model.loss``
+            with the final `loss_options`, less the aids of :func:`oracle_cost`.
         validate_every: Steps between validations.
         patience: Stop after this many steps without a better validation cost or, with no
             validation, without a better training loss.
+        compile: Whether to run every step after the first as one compiled graph. That needs a
+            C++ compiler, and a loss that does not branch on the values of tensors. The results
+            are the same within rounding. See :doc:`../notebooks/speed` for when it pays.
         generator: The source of all randomness.
         progress: Whether to show a progress bar.
 
     Raises:
-        FloatingPointError: The loss or its gradient is not finite. After this or any other
-            interruption, the model holds the last weights that gave a finite loss.
+        FloatingPointError: The loss or its gradient is not finite. After this, Ctrl-C or any
+            other interruption, the model holds the weights that did best on validation or, if
+            there are none yet, the last that gave a finite loss.
     """
     check_count("steps", steps)
     check_count("validate_every", validate_every)
+    check_positive("learning_rate", learning_rate)
     rate = _SCHEDULES[check_choice("schedule", schedule, _SCHEDULES)]
-    limit = math.inf if clip is None else check_positive("clip", clip)
     wait = math.inf if patience is None else check_count("patience", patience)
-    if isinstance(data, Sequence | Tensor):
-        _check_rows("data", data)  # type: ignore[arg-type]
-        batches = minibatches(data, check_count("batch_size", batch_size), generator)  # type: ignore[arg-type]
-    else:
-        batches = _restarting(data)
-    if validation is not None and not callable(validation):
-        _check_rows("validation", validation)
-    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    if optimizers is None:
-        check_positive("learning_rate", learning_rate)
-        # In half precision Adam's usual epsilon rounds to zero, and it divides by zero.
-        eps = max([1e-8, *(torch.finfo(parameter.dtype).tiny for parameter in parameters)])
-        optimizers = [torch.optim.Adam(parameters, learning_rate, eps=eps, fused=True)]
-    peaks = [(group, group["lr"]) for optimizer in optimizers for group in optimizer.param_groups]
-    objective: Callable[..., Tensor] = model.loss  # type: ignore[assignment]
+    options_at = loss_options or (lambda _: {})
+    validate = None if validation is None else _validator(model, validation, options_at(1.0))
+    rows: Any = data if holds_rows("data", data) else None
+    size = check_count("batch_size", batch_size)
+    batches = shuffled(rows, size, generator) if rows else restarting(data)
+    batch = next(batches)
+    if isinstance(model, Trainable) and len(batch) > 1:
+        model.see_targets((rows or batch)[1])
+    optimizers = list(optimizers or ())
+    stepped = {one for o in optimizers for group in o.param_groups for one in group["params"]}
+    resting = _left_in_eval(model, {p for p in stepped or model.parameters() if p.requires_grad})
+    if any(map(nn.parameter.is_lazy, [*model.parameters(), *model.buffers()])):
+        with torch.no_grad():
+            model.eval().loss(*batch, generator=seeded(0), **options_at(0.0))  # type: ignore[operator]
+    state = State(model, parameters := trained_parameters(model, optimizers))
+    update = Update(model, parameters, optimizers, learning_rate, clip, generator, compile)
 
-    history, good, best = History(), _Snapshot(model), _Snapshot(model)
+    def resume() -> None:
+        model.train()
+        for part in resting:
+            part.eval()
+
+    history, good, best = History(), state.copy(whole=False), None
     least, least_step = math.inf, 0
     bar = tqdm(total=steps, desc="training", disable=not progress, leave=False)
-    model.train()
+    resume()
     try:
-        for step, batch in zip(range(1, steps + 1), batches, strict=False):
-            done = (step - 1) / steps
-            for parameter in parameters:
-                parameter.grad = None
-            with torch.enable_grad():
-                options = loss_options(done) if loss_options else {}
-                loss = objective(*batch, generator=generator, **options)
-                if not loss.requires_grad:
-                    raise ValueError(
-                        "the loss has no gradient; LineSearch, for one, cannot be trained"
-                    )
-                loss.backward()
-            gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
-            norm = float(torch.stack(torch._foreach_norm(gradients)).norm())
-            value = loss.item()
-            if not math.isfinite(value + norm):
-                raise FloatingPointError(
-                    f"training diverged at step {step}: the loss is {value:g} and its gradient "
-                    f"has norm {norm:g}. Try a lower learning_rate."
-                )
-            good.save()
-            if norm > limit:
-                torch._foreach_mul_(gradients, limit / norm)
-            for group, peak in peaks:
-                group["lr"] = peak * rate(done)
-            for optimizer in optimizers:
-                optimizer.step()
-            history.loss.append(value)
-            bar.set_postfix_str(f"loss {value:.4g}", refresh=False)
-            bar.update()
-
-            if validation is not None:
-                if step % validate_every and step < steps:
-                    continue
-                value = history.validation[step] = _validation_cost(model, validation)
-                model.train()
-            if value < least:
-                least, least_step = value, step
-                if validation is not None:
-                    best.save()
-            elif step - least_step >= wait:
-                break
-        if validation is not None and not least_step:
+        with threads_for() as gauge:
+            for step, batch in zip(
+                range(1, steps + 1), itertools.chain([batch], batches), strict=False
+            ):
+                done, before = (step - 1) / steps, state.copy(whole=False)
+                with gauge if step == 1 else contextlib.nullcontext():
+                    value = update(batch, options_at(done), rate(done), step)
+                good = before
+                history.loss.append(value)
+                if progress:
+                    bar.set_postfix_str(f"loss {value:.4g}", refresh=False)
+                    bar.update()
+                if validate:
+                    if step % validate_every and step < steps:
+                        continue
+                    model.eval()
+                    with torch.no_grad():
+                        torch.clear_autocast_cache()
+                        value = history.validation[step] = float(validate())
+                    resume()
+                if value < least:
+                    best = state.copy(whole=True) if validate else None
+                    least, least_step = value, step
+                elif step - least_step >= wait:
+                    break
+        if validate and not best:
             raise FloatingPointError("the validation cost was never finite")
     except BaseException as error:
-        good.restore()
-        error.add_note(
-            f"Training stopped at step {len(history.loss) + 1}; the last good weights are kept."
-        )
+        state.restore(best or good)
+        kept = f"the best weights, of step {least_step}," if best else "the last good weights"
+        error.add_note(f"Training stopped at step {len(history.loss) + 1}; {kept} are kept.")
         raise
     finally:
         bar.close()
         model.eval()
-        for group, peak in peaks:
-            group["lr"] = peak
-    history.best_step = len(history.loss)
-    if validation is not None:
-        best.restore()
-        history.best_step = least_step
+        update.set_rate(1.0)
+        torch.clear_autocast_cache()
+    if best:
+        state.restore(best)
+    history.best_step = least_step if best else len(history.loss)
     return history

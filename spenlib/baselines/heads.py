@@ -5,13 +5,20 @@ from typing import Any
 
 from torch import Generator, Tensor, nn
 
-from spenlib.checks import check_count, check_finite, check_fits, check_tensor
-from spenlib.oracle import oracle_cost
+from spenlib.checks import check_count, check_fits, check_inputs, has_values
+from spenlib.oracle import as_targets, oracle_cost
 from spenlib.randomness import perceptron
+from spenlib.updates import Trainable
+from spenlib.units import Placed, Units, check_reach, target_range
+
+# A network's initial outputs suit points whose range and distance from zero are within these.
+_USUAL_RANGES, _USUAL_OFFSET = (0.1, 20.0), 3.0
 
 
-class KHeads(nn.Module):
+class KHeads(Placed, Trainable):
     """A perceptron that outputs K predictions directly, trained on the Oracle-K cost.
+
+    It learns in the units of `centres` or, without them, of the targets that :func:`train` is given.
 
     Args:
         x_dim: The size of an input, or of the encoder's output.
@@ -19,7 +26,7 @@ class KHeads(nn.Module):
         k: The number of heads.
         hidden: The widths of the hidden layers, or one width for two layers.
         centres: Where the heads begin, (K, D). Heads that begin far from the data never win.
-        encoder: A module applied to x first.
+        encoder: A module applied to x first. With one, x may be a tuple or a dictionary.
         generator: The source of the initial weights.
     """
 
@@ -41,26 +48,50 @@ class KHeads(nn.Module):
         check_fits("the network's weights", 4 * max(widths) * sum([k * y_dim, *widths[2:]]))
         self.encoder = nn.Identity() if encoder is None else encoder
         self.network = perceptron(*widths, k * y_dim, generator=generator)
+        self.region, self._reach_checked = Units(given=False), False
+        self._mark_untrained()
         if centres is not None:
             if centres.shape != self.shape:
                 raise ValueError(
                     f"centres must have shape {self.shape}, got {tuple(centres.shape)}"
                 )
+            self._suit(*centres.detach().cpu().double().aminmax(dim=0))
             weight, bias = self.network[-1].parameters()
             weight.data.mul_(0.1)
-            bias.data.copy_(centres.detach().flatten())
+            bias.data.copy_(self.region.standardise(centres.detach()).flatten())
 
-    def _predict(self, x: Tensor) -> Tensor:
-        check_tensor("x", x)
-        check_finite("x", x)
-        return self.network(self.encoder(x)).view(len(x), *self.shape)
+    def _witness(self) -> Tensor:
+        return self.network[-1].get_parameter("bias")
 
-    def forward(self, x: Tensor, *, generator: Generator | None = None) -> Tensor:
+    def _suit(self, low: Tensor, high: Tensor) -> None:
+        """Take the units of points between these limits, unless they are usual already."""
+        middle, extent = (low + high) / 2, float((high - low).max())
+        usual = extent == 0 or _USUAL_RANGES[0] < extent < _USUAL_RANGES[1]
+        if not usual or middle.abs().max() > _USUAL_OFFSET:
+            self.adopt(Units(middle, extent or 1.0))
+
+    def see_targets(self, y: Tensor) -> None:
+        """Give an untrained network with no centres the targets' units."""
+        if limits := target_range(y, self.shape[1]):
+            self._suit(*limits)
+
+    def _predict(self, x: Any) -> Tensor:
+        check_inputs(x, nested=not isinstance(self.encoder, nn.Identity))
+        outputs = self.network(self.encoder(x))
+        # Under autocast, half precision could not hold an offset.
+        return self.region.place(outputs.to(self.initial.dtype).view(len(outputs), *self.shape))
+
+    def forward(self, x: Any, *, generator: Generator | None = None) -> Tensor:
         """Predict (B, K, D), with no graph in eval mode. `generator` is not used."""
         return self._predict(x) if self.training else self._predict(x).detach()
 
     def loss(
-        self, x: Tensor, y: Tensor, *, generator: Generator | None = None, **options: Any
+        self, x: Any, y: Tensor, *, generator: Generator | None = None, **options: Any
     ) -> Tensor:
         """Return :func:`oracle_cost`, with any of its keywords."""
-        return oracle_cost(self._predict(x), y, **options)
+        predictions = self._predict(x)
+        if not self._reach_checked and has_values(predictions):
+            advice = "Give `centres` in the region of the targets."
+            check_reach(self.region, predictions, as_targets(y, predictions), advice)
+            self._reach_checked = True
+        return oracle_cost(predictions, y, **options)

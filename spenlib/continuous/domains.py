@@ -1,5 +1,6 @@
 """Where outputs live: a box, a product of simplices, or all of space around a Gaussian."""
 
+import copy
 from collections.abc import Sequence
 
 import torch
@@ -8,94 +9,87 @@ from torch.nn import functional
 
 from spenlib.checks import check_count, check_items
 from spenlib.continuous.landscape import Landscape
+from spenlib.units import Units, target_range
 
 PerAxis = float | Sequence[float] | Tensor
 """One number for all D axes, or one for each."""
+# How far inside a domain starts are kept, as a share of their region.
 _MARGIN = 0.01
-
-
-class _Affine(nn.Module):
-    """A shift and a positive scale for each axis."""
-
-    shift: Tensor
-    scale: Tensor
-
-    def __init__(self, shift: Tensor, scale: Tensor, requirement: str) -> None:
-        super().__init__()
-        if scale.ndim > 1 or not ((shift + scale).isfinite() & (scale > 0)).all():
-            raise ValueError(requirement)
-        self.register_buffer("shift", shift.expand_as(scale).clone())
-        self.register_buffer("scale", scale)
-
-    def check_dim(self, dim: int) -> None:
-        """Refuse outputs of a size that this region does not describe."""
-        if self.scale.numel() not in (1, dim):
-            name = type(self).__name__
-            raise ValueError(f"the {name} has {self.scale.numel()} axes, but outputs have {dim}")
-
-    def _place(self, standard: Tensor) -> Tensor:
-        return torch.addcmul(self.shift.to(standard), standard, self.scale.to(standard))
+# A region suits targets that fill this range of shares of it, and whose middle is this near its own.
+_FILLS, _OFF_CENTRE = (0.4, 1.5), 0.3
+# The room that a region made for targets leaves on each side, as a share of their range.
+_ROOM = 0.15
 
 
 def _pair(first: PerAxis, second: PerAxis) -> Sequence[Tensor]:
-    ends = [torch.as_tensor(end, dtype=torch.float64) for end in (first, second)]
-    if len({end.numel() for end in ends} - {1}) > 1:
+    ends = [torch.as_tensor(end, device="cpu", dtype=torch.float64) for end in (first, second)]
+    if len({end.numel() for end in ends} - {1}) > 1 or max(end.ndim for end in ends) > 1:
         raise ValueError(f"the two limits must have equal lengths, got {first} and {second}")
     return torch.broadcast_tensors(*ends)
 
 
-class Gaussian(_Affine):
-    """A region for starts when outputs are unbounded: N(mean, std²) on each axis."""
+class Gaussian(Units):
+    """A region for outputs that are unbounded: N(mean, std²) on each axis."""
 
     def __init__(self, mean: PerAxis = 0.0, std: PerAxis = 1.0) -> None:
         shift, scale = _pair(mean, std)
-        requirement = f"Gaussian needs a finite mean and a positive std, got {mean} and {std}"
-        super().__init__(shift, scale.clone(), requirement)
+        if not ((shift + scale).isfinite() & (scale > 0)).all():
+            raise ValueError(
+                f"Gaussian needs a finite mean and a positive std, got {mean} and {std}"
+            )
+        super().__init__(shift, scale)
+
+    def spread(self, unit: Tensor) -> Tensor:
+        """Map uniform points of the unit cube to the region, in standard units."""
+        margin = torch.finfo(unit.dtype).eps
+        return 2**0.5 * torch.erfinv(2 * unit.clamp(margin, 1 - margin) - 1)
 
     def from_unit(self, unit: Tensor) -> Tensor:
         """Map the unit cube onto the region, so that uniform points become Gaussian ones."""
-        margin = torch.finfo(unit.dtype).eps
-        return self._place(2**0.5 * torch.erfinv(2 * unit.clamp(margin, 1 - margin) - 1))
+        return self.place(self.spread(unit))
 
 
-class Box(_Affine):
+class Box(Units):
     """The box from `low` to `high`, which a sigmoid reaches from unconstrained logits.
 
-    It is a region for starts, a domain for HMC, and the convex relaxation of binary labels.
+    It is a region, a domain for descent or HMC, and the convex relaxation of binary labels.
     """
 
     def __init__(self, low: PerAxis = 0.0, high: PerAxis = 1.0) -> None:
         lower, upper = _pair(low, high)
-        super().__init__(lower, upper - lower, f"Box needs finite low < high, got {low} and {high}")
+        if not ((upper - lower).isfinite() & (lower < upper)).all():
+            raise ValueError(f"Box needs finite low < high, got {low} and {high}")
+        super().__init__(lower, upper - lower)
+
+    def spread(self, unit: Tensor) -> Tensor:
+        """Map uniform points of the unit cube to the region, in standard units."""
+        return unit
 
     def from_unit(self, unit: Tensor) -> Tensor:
         """Map the unit cube onto the box."""
-        return self._place(unit)
-
-    def to_unit(self, y: Tensor) -> Tensor:
-        """Map the box onto the unit cube."""
-        return (y - self.shift.to(y)) / self.scale.to(y)
+        return self.place(unit)
 
     def holds(self, y: Tensor) -> Tensor:
         """Say, for each coordinate, whether it lies in the box, up to rounding."""
-        self.check_dim(y.shape[-1])
-        return ~((self.to_unit(y) - 0.5).abs() > 0.5 + 1e-4)
+        rounding = 1e-4 + torch.finfo(y.dtype).eps * y.abs() / self.read(y)[1]
+        return ~((self.standardise(y) - 0.5).abs() > 0.5 + rounding)
 
-    def interior(self, y: Tensor) -> Tensor:
+    def interior(self, y: Tensor, reach: Tensor) -> Tensor:
         """Move points just inside the box, to where the sigmoid still has a slope."""
-        return self._place(self.to_unit(y).clamp(_MARGIN, 1 - _MARGIN))
+        margin = _MARGIN * reach.clamp(max=1)
+        return self.place(self.standardise(y).clamp(margin, 1 - margin))
 
     def constrain(self, logits: Tensor) -> Tensor:
         """Map logits into the box."""
-        return self._place(logits.sigmoid())
+        return self.place(logits.sigmoid())
 
     def unconstrain(self, y: Tensor) -> Tensor:
         """Map points of the box to finite logits."""
-        return self.to_unit(y).logit(torch.finfo(y.dtype).eps)
+        return self.standardise(y).logit(torch.finfo(y.dtype).eps)
 
     def round(self, y: Tensor) -> Tensor:
         """Move each point to the nearest corner."""
-        return self._place((self.to_unit(y) > 0.5).to(y.dtype))
+        return self.place((self.standardise(y) > 0.5).to(y.dtype))
 
     def pull_back(self, landscape: Landscape, like: Tensor, *, density: bool = False) -> Landscape:
         """Return `landscape` as a function of logits.
@@ -103,19 +97,16 @@ class Box(_Affine):
         With `density`, the sigmoid's log-Jacobian is subtracted, so that logits drawn from the
         new Gibbs distribution map to draws from the old one.
         """
-        low, width = self.shift.to(like), self.scale.to(like)
+        inner = landscape if self.identity else landscape.after(*self.read(like))
 
         def energy(logits: Tensor) -> Tensor:
-            value = landscape.energy(torch.addcmul(low, logits.sigmoid(), width))
-            if density:
-                log_jacobian = (logits - 2 * functional.softplus(logits)).sum(-1)
-                value = value - log_jacobian
-            return value
+            value = inner.energy(logits.sigmoid())
+            return value - (logits - 2 * functional.softplus(logits)).sum(-1) if density else value
 
         def gradient(logits: Tensor) -> Tensor:
             unit = logits.sigmoid()
             rest = 1 - unit
-            slope = landscape.gradient(torch.addcmul(low, unit, width)) * (unit * rest * width)
+            slope = inner.gradient(unit) * (unit * rest)
             return slope + (unit - rest) if density else slope
 
         return Landscape(energy, gradient)
@@ -131,15 +122,16 @@ class Simplex(nn.Module):
         super().__init__()
         self.classes = check_count("classes", classes, 2)
 
+    def check_dim(self, dim: int) -> None:
+        """Refuse outputs that are not a whole number of labels."""
+        if dim % self.classes:
+            raise ValueError(f"outputs of size {dim} do not divide into {self.classes} classes")
+
     def holds(self, y: Tensor) -> Tensor:
         """Say, for each coordinate, whether it can be the weight of a class."""
-        if y.shape[-1] % self.classes:
-            raise ValueError(
-                f"outputs of size {y.shape[-1]} do not divide into {self.classes} classes"
-            )
         return y >= 0
 
-    def interior(self, y: Tensor) -> Tensor:
+    def interior(self, y: Tensor, reach: Tensor) -> Tensor:
         """Lift weights to where the softmax still has a slope."""
         return y.clamp(min=_MARGIN)
 
@@ -175,6 +167,7 @@ def check_start(start: Tensor, domain: Box | None) -> None:
     if domain is not None:
         if not isinstance(domain, Box):
             raise TypeError(f"domain must be a Box or None, got {domain!r}")
+        domain.check_dim(start.shape[-1])
         check_items(~domain.holds(start), "start lies outside the domain")
 
 
@@ -182,8 +175,35 @@ Region = Box | Gaussian
 
 
 def region_for(region: Region | None, dim: int) -> Region:
-    """Return `region` once checked against `dim`, or the unit box."""
+    """Return a checked copy of `region`, or the unit box until a better one is known."""
     if region is None:
-        return Box()
+        region = Box()
+        region.given = False
+    elif not isinstance(region, Region):
+        raise TypeError(f"region must be a Box or a Gaussian, got {region!r}")
     region.check_dim(dim)
-    return region
+    return copy.deepcopy(region)
+
+
+def region_around(y: Tensor, dim: int, current: Region, domain: Box | None) -> Box | None:
+    """Return a box for the targets `y`, or None if the `current` region suits them."""
+    if (limits := target_range(y, dim)) is None:
+        return None
+    low, high = limits
+    start, end = current.from_unit(low.new_tensor([[_MARGIN], [1 - _MARGIN]]))
+    fills, off_centre = (high - low) / (end - start), (low + high - start - end) / (end - start) / 2
+    suits = (fills > _FILLS[0]) & (fills < _FILLS[1]) & (off_centre.abs() < _OFF_CENTRE)
+    # In a domain, axes that hardly vary are ordinary: rare labels, for one.
+    if (
+        (fills > _FILLS[0]).any()
+        if domain
+        else (suits | (fills == 0) & (off_centre.abs() < 1)).all()
+    ):
+        return None
+    width = (high - low).max() or (end - start).max()
+    room = torch.where(high > low, _ROOM * (high - low), width / 2)
+    if domain is None:
+        return Box(low - room, high + room)
+    floor, size = domain.read()
+    low, high = (low - room).maximum(floor), (high + room).minimum(floor + size)
+    return Box(low, high) if (low < high).all() else None

@@ -1,15 +1,23 @@
 """The energies of Belanger and McCallum (2017), each with its gradient in closed form."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Generator, Tensor, nn
 from torch.nn import functional
 
-from spenlib.checks import check_choice, check_count, check_fits, check_positive
+from spenlib.checks import autocasting, check_choice, check_count, check_fits, check_positive
 from spenlib.continuous.domains import Region, region_for
 from spenlib.continuous.landscape import ClosedFormEnergy, Landscape
 from spenlib.randomness import layer, normal, uniform
+from spenlib.units import Placed
+
+# Each activation, and its derivative.
+_ACTIVATIONS: dict[str, tuple[Callable[[Tensor], Tensor], Callable[[Tensor], Tensor]]] = {
+    "softplus": (functional.softplus, torch.sigmoid),
+    "relu": (torch.relu, lambda value: value.detach().relu().sign()),
+}
 
 
 def _affine(linear: nn.Linear, x: Tensor) -> Tensor:
@@ -17,7 +25,7 @@ def _affine(linear: nn.Linear, x: Tensor) -> Tensor:
     if x.shape[1:] != (linear.in_features,):
         raise ValueError(f"x must have shape (B, {linear.in_features}), got {tuple(x.shape)}")
     weight = linear.weight
-    if (x.dtype, x.device) != (weight.dtype, weight.device):
+    if x.device != weight.device or (x.dtype != weight.dtype and not autocasting(x)):
         raise TypeError(
             f"x is {x.dtype} on {x.device}, but the energy is {weight.dtype} on {weight.device}; "
             "convert one of them with .to()"
@@ -25,22 +33,31 @@ def _affine(linear: nn.Linear, x: Tensor) -> Tensor:
     return functional.linear(x, weight, linear.bias)
 
 
-def _dense(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Apply a linear layer to a matrix."""
-    large = rows.numel() * len(weight) >= 2**23 and len(rows) % 16 == 0
-    if not (large and rows.is_cpu and rows.dtype == torch.float32):
-        return functional.linear(rows, weight, bias)
-    # As a 1 x 1 convolution of 16 images the product goes to oneDNN, which uses the widest vector
-    # instructions on every make of CPU. The usual route, MKL, does not.
-    images = rows.reshape(16, 1, -1, rows.shape[1]).permute(0, 3, 1, 2)
-    mapped = functional.conv2d(images, weight[:, :, None, None], bias)
-    return mapped.permute(0, 2, 3, 1).reshape(len(rows), -1)
+class _BuiltIn(Placed, ClosedFormEnergy):
+    """An energy whose weights act on y in the standard units of its region."""
+
+    def __init__(self, y_dim: int, region: Region | None) -> None:
+        super().__init__(check_count("y_dim", y_dim))
+        self.region = region_for(region, y_dim)
+
+    def _standard(self, x: Tensor) -> Landscape:
+        raise NotImplementedError
+
+    def condition(self, x: Tensor) -> Landscape:
+        """Do the work that depends on x alone."""
+        standard = self._standard(x)
+        if self.region.identity:
+            return standard
+        shift, scale = self.region.read(self._witness())
+        # With this term, a density in standard units is still one in the user's.
+        log_volume = scale.log().expand(self.y_dim).sum()
+        return Landscape(
+            lambda y: standard.energy((y - shift) / scale) + log_volume,
+            lambda y: standard.gradient((y - shift) / scale) / scale,
+        )
 
 
-_where_positive = torch.ops.aten.threshold_backward.default
-
-
-class GMMEnergy(ClosedFormEnergy):
+class GMMEnergy(_BuiltIn):
     r"""The negative log density of an equally weighted mixture of spherical Gaussians.
 
     .. math:: E_x(y) = -\log \frac{1}{C} \sum_{i=1}^C N(y;\ A_i x + b_i,\ \sigma_i^2 I)
@@ -52,8 +69,8 @@ class GMMEnergy(ClosedFormEnergy):
         x_dim: The size of an input.
         y_dim: The size of an output.
         components: C.
-        sigma: The initial standard deviation.
-        region: Where outputs lie. The unit box by default.
+        sigma: The initial standard deviation, in the region's units.
+        region: Where outputs lie. See :class:`RandomizedSPEN` for the default.
         generator: The source of the initial weights.
     """
 
@@ -67,7 +84,7 @@ class GMMEnergy(ClosedFormEnergy):
         region: Region | None = None,
         generator: Generator | None = None,
     ) -> None:
-        super().__init__(check_count("y_dim", y_dim))
+        super().__init__(y_dim, region)
         outputs = check_count("components", components) * y_dim
         check_fits("the energy's weights", 4 * check_count("x_dim", x_dim) * outputs)
         self.means = layer(nn.Linear, x_dim, outputs, generator=generator)
@@ -77,10 +94,13 @@ class GMMEnergy(ClosedFormEnergy):
         diagonal = ((torch.arange(components) + 0.5) / components)[:, None].expand(-1, y_dim)
         with torch.no_grad():
             self.means.weight.mul_(0.01)
-            self.means.bias.copy_(region_for(region, y_dim).from_unit(diagonal).flatten())
+            self.means.bias.copy_(self.region.spread(diagonal).flatten())
+        self._mark_untrained()
 
-    def condition(self, x: Tensor) -> Landscape:
-        """Compute the components' means."""
+    def _witness(self) -> Tensor:
+        return self.means.bias
+
+    def _standard(self, x: Tensor) -> Landscape:
         # Axes (C, D, K, B): the short axes come first so that every kernel runs along the batch.
         means = _affine(self.means, x).T.contiguous().view(-1, self.y_dim, 1, len(x))
         log_sigma = self.log_sigma.view(-1, 1, 1, 1)
@@ -103,73 +123,55 @@ class GMMEnergy(ClosedFormEnergy):
         return Landscape(energy, gradient)
 
 
-class _TwoLayerEnergy(ClosedFormEnergy):
+class _TwoLayerEnergy(_BuiltIn):
     """Two hidden layers over y. Subclasses say how the first layer depends on x."""
 
     def __init__(
-        self, x_size: int, y_dim: int, hidden: int, activation: str, generator: Generator | None
+        self,
+        x_size: int,
+        y_dim: int,
+        hidden: int,
+        activation: str,
+        region: Region | None,
+        generator: Generator | None,
     ) -> None:
-        super().__init__(check_count("y_dim", y_dim))
+        super().__init__(y_dim, region)
         self.hidden = check_count("hidden", hidden)
-        self.activation = check_choice("activation", activation, ("softplus", "relu"))
+        self.activation = check_choice("activation", activation, _ACTIVATIONS)
         check_fits("the energy's weights", 4 * hidden * (hidden + x_size + y_dim))
         self.second = layer(nn.Linear, hidden, hidden, generator=generator)
         self.output = layer(nn.Linear, hidden, 1, bias=False, generator=generator)
+        self._mark_untrained()
 
-    def _initial_first_layer(
-        self, sharpness: float, region: Region | None, generator: Generator | None
-    ) -> Tensor:
+    def _witness(self) -> Tensor:
+        return self.output.weight
+
+    def _initial_first_layer(self, sharpness: float, generator: Generator | None) -> Tensor:
         """Return weights over biases, (D + 1, H), with each unit's kink inside the region."""
-        region, like = region_for(region, self.y_dim), self.second.weight
+        like = self.second.weight
         directions = functional.normalize(normal((self.hidden, self.y_dim), like, generator))
-        weight = check_positive("sharpness", sharpness) * directions / region.scale.to(like)
-        kinks = region.from_unit(uniform(weight.shape, like, generator))
+        weight = check_positive("sharpness", sharpness) * directions
+        kinks = self.region.spread(uniform(weight.shape, like, generator))
         return torch.cat([weight.T, -(weight * kinks).sum(-1)[None]])
 
     def _landscape(self, weight: Tensor, bias: Tensor) -> Landscape:
-        """Build the landscape from first-layer weights (B, D, H) or (D, H), and bias (B, 1, H)."""
+        """Build the landscape from the first layer's weights (B, D, H) and bias (B, 1, H)."""
         second, second_bias, output = self.second.weight, self.second.bias, self.output.weight[0]
-        back, folded, zero = weight.mT, second.T * output, output.new_zeros(())
-        batched, smooth = weight.ndim == 3, self.activation == "softplus"
-        activate = functional.softplus if smooth else torch.relu_
+        activate, slope_of = _ACTIVATIONS[self.activation]
+        back, folded = weight.mT, second.T * output
 
         def layers(y: Tensor) -> tuple[Tensor, Tensor]:
-            first = torch.baddbmm(bias, y, weight) if batched else (y @ weight).add_(bias)
-            first = first.view(-1, self.hidden)
-            return first, _dense(activate(first), second, second_bias)
-
-        def pull(signal: Tensor, y: Tensor) -> Tensor:
-            signal = signal.view(len(y), -1, self.hidden)
-            return torch.bmm(signal, back) if batched else signal @ back
+            first = torch.baddbmm(bias, y, weight)
+            return first, functional.linear(activate(first), second, second_bias)
 
         def energy(y: Tensor) -> Tensor:
-            return torch.mv(activate(layers(y)[1]), output).view(y.shape[:2])
+            return activate(layers(y)[1]) @ output
 
         def gradient(y: Tensor) -> Tensor:
             first, top = layers(y)
-            if smooth:
-                inner = first.sigmoid() if first.requires_grad else first.sigmoid_()
-                return pull(_dense(top.sigmoid_(), folded).mul_(inner), y)
-            return pull(_where_positive(_dense(top.detach().gt_(zero), folded), first, 0), y)
+            return torch.bmm(functional.linear(slope_of(top), folded) * slope_of(first), back)
 
-        def expansion(y: Tensor) -> tuple[Tensor, Tensor]:
-            first, top = layers(y)
-            inner, outer = first.sigmoid(), top.sigmoid_()
-            signal = _dense(outer, folded) * inner
-            with torch.no_grad():
-                # The derivative of `signal` along each axis of y in turn.
-                bend_inner = torch.addcmul(signal, signal, inner, value=-1)
-                bend_outer = torch.addcmul(outer, outer, outer, value=-1)
-                rows = []
-                for axis in weight.split(1, -2):
-                    moved = (inner.view(len(y), -1, self.hidden) * axis).view_as(inner)
-                    change = _dense(_dense(moved, second).mul_(bend_outer), folded).mul_(inner)
-                    change = change.view(len(y), -1, self.hidden)
-                    rows.append(pull(change.addcmul_(bend_inner.view_as(change), axis), y))
-            return pull(signal, y), torch.stack(rows, -2)
-
-        # A Hessian costs a pass for each axis, which pays in few dimensions only.
-        return Landscape(energy, gradient, expansion if smooth and self.y_dim <= 3 else None)
+        return Landscape(energy, gradient)
 
 
 class MLPEnergy(_TwoLayerEnergy):
@@ -184,7 +186,8 @@ class MLPEnergy(_TwoLayerEnergy):
         activation: g: ``"softplus"``, or ``"relu"``, which suits likelihood training only.
         sharpness: The initial slope of each first-layer unit across `region`. Curvature grows with
             its square, so a sharper energy needs smaller initial descent steps.
-        region: Where outputs lie, and so where the units' kinks start. The unit box by default.
+        region: Where outputs lie, and so where the units' kinks start. See
+            :class:`RandomizedSPEN` for the default.
         generator: The source of the initial weights.
     """
 
@@ -199,15 +202,16 @@ class MLPEnergy(_TwoLayerEnergy):
         region: Region | None = None,
         generator: Generator | None = None,
     ) -> None:
-        super().__init__(check_count("x_dim", x_dim, 0), y_dim, hidden, activation, generator)
-        self.first = nn.Parameter(self._initial_first_layer(sharpness, region, generator))
+        super().__init__(
+            check_count("x_dim", x_dim, 0), y_dim, hidden, activation, region, generator
+        )
+        self.first = nn.Parameter(self._initial_first_layer(sharpness, generator))
         self.inputs = (
             layer(nn.Linear, x_dim, hidden, bias=False, generator=generator) if x_dim else None
         )
 
-    def condition(self, x: Tensor) -> Landscape:
-        """Compute the first layer's bias."""
-        weight, bias = self.first.split(self.y_dim)
+    def _standard(self, x: Tensor) -> Landscape:
+        weight, bias = self.first.expand(len(x), -1, -1).split(self.y_dim, 1)
         if self.inputs is not None:
             bias = bias + _affine(self.inputs, x)[:, None]
         return self._landscape(weight, bias)
@@ -233,14 +237,13 @@ class HyperEnergy(_TwoLayerEnergy):
         generator: Generator | None = None,
     ) -> None:
         x_size = check_count("x_dim", x_dim) * (check_count("y_dim", y_dim) + 1)
-        super().__init__(x_size, y_dim, hidden, activation, generator)
+        super().__init__(x_size, y_dim, hidden, activation, region, generator)
         self.hyper = layer(nn.Linear, x_dim, (y_dim + 1) * hidden, generator=generator)
         with torch.no_grad():
             self.hyper.weight.mul_(0.1)
-            self.hyper.bias.copy_(self._initial_first_layer(sharpness, region, generator).flatten())
+            self.hyper.bias.copy_(self._initial_first_layer(sharpness, generator).flatten())
 
-    def condition(self, x: Tensor) -> Landscape:
-        """Compute the first layer's weights and bias."""
+    def _standard(self, x: Tensor) -> Landscape:
         first = _affine(self.hyper, x).view(len(x), self.y_dim + 1, self.hidden)
         weight, bias = first.split(self.y_dim, 1)
         return self._landscape(weight.contiguous(), bias.contiguous())

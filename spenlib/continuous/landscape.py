@@ -2,12 +2,12 @@
 
 import warnings
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor, nn
 
-from spenlib.checks import check_tensor
+from spenlib.checks import autocasting, check_tensor
 
 Energy = Callable[[Tensor, Tensor], Tensor]
 """Maps x (B, ...) and y (B, K, D) to energies (B, K). Lower is better."""
@@ -19,12 +19,18 @@ class Landscape(NamedTuple):
     Attributes:
         energy: Maps y to (B, K).
         gradient: Maps y to the energy's gradient, (B, K, D).
-        expansion: Optional. Maps y to the gradient and the detached Hessian, (B, K, D, D).
     """
 
     energy: Callable[[Tensor], Tensor]
     gradient: Callable[[Tensor], Tensor]
-    expansion: Callable[[Tensor], tuple[Tensor, Tensor]] | None = None
+
+    def after(self, shift: Tensor, scale: Tensor, gain: Tensor | float = 1.0) -> "Landscape":
+        """Return ``gain * energy(shift + scale * u)`` as a landscape over u."""
+        factor = gain * scale
+        return Landscape(
+            lambda u: gain * self.energy(shift + scale * u),
+            lambda u: factor * self.gradient(shift + scale * u),
+        )
 
 
 class ClosedFormEnergy(nn.Module):
@@ -58,12 +64,13 @@ def _check_pair(x: Tensor, y: Tensor, y_dim: int | None = None) -> None:
         raise ValueError(f"x has {len(x)} batch items but y has {len(y)}")
     if y_dim not in (None, y.shape[-1]):
         raise ValueError(f"the energy has y_dim={y_dim}, but y has shape {tuple(y.shape)}")
-    if y_dim and x.is_floating_point() and x.dtype != y.dtype:
+    if y_dim and x.is_floating_point() and x.dtype != y.dtype and not autocasting(x):
         raise TypeError(f"x is {x.dtype} but y is {y.dtype}; convert one of them with .to()")
 
 
-def has_closed_form(energy: Energy) -> bool:
+def has_closed_form(energy: Energy) -> TypeGuard[ClosedFormEnergy]:
     """Say whether calling `energy` is the same as using its closed form."""
+    # PyTorch has no public way to ask for hooks, and to skip one would give a wrong energy.
     return (
         isinstance(energy, ClosedFormEnergy)
         and type(energy).forward is ClosedFormEnergy.forward
@@ -72,27 +79,21 @@ def has_closed_form(energy: Energy) -> bool:
 
 
 def landscape_of(energy: Energy, x: Tensor, y: Tensor) -> Landscape:
-    """Fix the input of any energy, for outputs shaped like `y`.
+    """Check that x and y suit any energy, and fix its input.
 
     The gradient works in every grad mode, and keeps a graph only where grad is enabled.
     """
-    if isinstance(energy, ClosedFormEnergy) and has_closed_form(energy):
+    if has_closed_form(energy):
         _check_pair(x, y, energy.y_dim)
         return energy.condition(x)
     _check_pair(x, y)
+    if torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting():
+        value = _evaluator(energy, x)
+        return Landscape(value, torch.func.grad(lambda y: value(y).sum()))
     if x.is_inference():
         with torch.inference_mode(False):
             x = x.clone()
-
-    def value(y: Tensor) -> Tensor:
-        energies = energy(x, y)
-        if not isinstance(energies, Tensor) or energies.shape != y.shape[:2]:
-            came = tuple(energies.shape) if isinstance(energies, Tensor) else type(energies)
-            raise ValueError(
-                f"the energy must return shape (B, K) = {tuple(y.shape[:2])} for y of shape "
-                f"{tuple(y.shape)}, got {came}"
-            )
-        return energies
+    value = _evaluator(energy, x)
 
     def gradient(y: Tensor) -> Tensor:
         keep_graph = torch.is_grad_enabled()
@@ -109,12 +110,50 @@ def landscape_of(energy: Energy, x: Tensor, y: Tensor) -> Landscape:
     return Landscape(value, gradient)
 
 
+def _norms(energy: Energy) -> list[nn.Module]:
+    """Return the layers of batch normalisation that are in training mode."""
+    modules = energy.modules() if isinstance(energy, nn.Module) else []
+    return [one for one in modules if getattr(one, "track_running_stats", 0) and one.training]
+
+
+def track_statistics(energy: Energy, x: Tensor, y: Tensor) -> None:
+    """Let any batch normalisation in the energy update its running statistics, once, on `y`."""
+    if not has_closed_form(energy) and _norms(energy):
+        with torch.no_grad():
+            energy(x, y)
+
+
+def _evaluator(energy: Energy, x: Tensor) -> Callable[[Tensor], Tensor]:
+    """Return a user's energy as a function of y.
+
+    Batch normalisation keeps its running statistics. Those of the batch would make one output's
+    energy depend on the others, and on the step of the descent, which eval mode cannot repeat.
+    """
+    norms = _norms(energy)
+
+    def value(y: Tensor) -> Tensor:
+        try:
+            for norm in norms:
+                norm.eval()
+            energies = energy(x, y)
+        finally:
+            for norm in norms:
+                norm.train()
+        if not isinstance(energies, Tensor) or energies.shape != y.shape[:2]:
+            came = tuple(energies.shape) if isinstance(energies, Tensor) else type(energies)
+            raise ValueError(
+                f"the energy must return shape (B, K) = {tuple(y.shape[:2])} for y of shape "
+                f"{tuple(y.shape)}, got {came}"
+            )
+        return energies.to(torch.promote_types(energies.dtype, y.dtype))
+
+    return value
+
+
 def check_curvature(landscape: Landscape, y: Tensor) -> None:
     """Say what is wrong if the energy cannot be trained through its own gradient near `y`."""
     y = y.detach().requires_grad_()
     slope = landscape.gradient(y)
-    if y.is_meta:
-        return
     advice = "Write it from simple, smooth operations; for a distance, subtract, square and sum."
     curvature = torch.zeros_like(y)
     try:

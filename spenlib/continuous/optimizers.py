@@ -18,25 +18,39 @@ def _log_parameter(name: str, value: float, steps: int) -> nn.Parameter:
     return nn.Parameter(torch.full((steps,), math.log(check_positive(name, value))))
 
 
-class GradientDescent(nn.Module):
-    r"""Unrolled gradient descent with a learned step size :math:`\eta_t` for each step.
+class _Unrolled(nn.Module):
+    """An optimizer with a learned size for each step."""
 
-    .. math:: v_t = \beta v_{t-1} + \nabla E(y_{t-1}), \qquad y_t = y_{t-1} - \eta_t v_t
-
-    Args:
-        steps: The number of steps.
-        step_size: The initial value of every :math:`\eta_t`.
-        momentum: :math:`\beta`, from 0 to 1.
-    """
-
-    def __init__(self, steps: int = 10, *, step_size: float = 0.05, momentum: float = 0.0) -> None:
+    def __init__(self, steps: int, step_size: float | None, default: float) -> None:
         super().__init__()
-        self.log_step_sizes = _log_parameter("step_size", step_size, steps)
-        self.momentum = check_number("momentum", momentum, 0, 1)
+        self.default_step = step_size is None
+        size = default if step_size is None else step_size
+        self.log_step_sizes = _log_parameter("step_size", size, steps)
 
     def step_sizes(self, like: Tensor) -> Tensor:
         """Return the step sizes, (steps,), with the dtype and device of `like`."""
         return self.log_step_sizes.exp().to(like)
+
+
+class GradientDescent(_Unrolled):
+    r"""Unrolled gradient descent with a learned step size :math:`\eta_t` for each step.
+
+    .. math:: v_t = \beta v_{t-1} + \nabla E(y_{t-1}), \qquad y_t = y_{t-1} - \eta_t v_t
+
+    Every optimizer measures y in the units of the region. The exception is a `step_size` that you
+    give for an energy of your own: that applies to y and the energy as they are.
+
+    Args:
+        steps: The number of steps.
+        step_size: The initial value of every :math:`\eta_t`. 0.05 by default.
+        momentum: :math:`\beta`, from 0 to 1.
+    """
+
+    def __init__(
+        self, steps: int = 10, *, step_size: float | None = None, momentum: float = 0.0
+    ) -> None:
+        super().__init__(steps, step_size, 0.05)
+        self.momentum = check_number("momentum", momentum, 0, 1)
 
     def forward(
         self, landscape: Landscape, y: Tensor, generator: Generator | None = None
@@ -52,7 +66,7 @@ class GradientDescent(nn.Module):
             yield y
 
 
-class Langevin(nn.Module):
+class Langevin(_Unrolled):
     r"""Unrolled Langevin dynamics, with a learned step size and temperature for each step.
 
     .. math:: y_t = y_{t-1} - \eta_t \nabla E(y_{t-1}) + \sqrt{2 \eta_t \tau_t}\, \xi_t,
@@ -60,16 +74,15 @@ class Langevin(nn.Module):
 
     Args:
         steps: The number of steps.
-        step_size: The initial value of every :math:`\eta_t`.
+        step_size: The initial value of every :math:`\eta_t`. 0.05 by default.
         temperature: The initial value of every :math:`\tau_t`. At 1, many small steps sample
             the Gibbs distribution of the energy.
     """
 
     def __init__(
-        self, steps: int = 10, *, step_size: float = 0.05, temperature: float = 0.001
+        self, steps: int = 10, *, step_size: float | None = None, temperature: float = 0.001
     ) -> None:
-        super().__init__()
-        self.log_step_sizes = _log_parameter("step_size", step_size, steps)
+        super().__init__(steps, step_size, 0.05)
         self.log_temperatures = _log_parameter("temperature", temperature, steps)
 
     def forward(
@@ -77,13 +90,13 @@ class Langevin(nn.Module):
     ) -> Iterator[Tensor]:
         """Yield the point after each step."""
         spreads = 2**0.5 * ((self.log_step_sizes + self.log_temperatures) / 2).exp()
-        for step_size, spread in zip(self.log_step_sizes.exp().to(y), spreads.to(y), strict=True):
+        for step_size, spread in zip(self.step_sizes(y), spreads.to(y), strict=True):
             y = torch.addcmul(y, landscape.gradient(y), step_size, value=-1)
             y = torch.addcmul(y, normal(y.shape, y, generator), spread)
             yield y
 
 
-class Leapfrog(nn.Module):
+class Leapfrog(_Unrolled):
     r"""Unrolled Hamiltonian Monte Carlo without the accept step.
 
     Each trajectory draws a momentum from :math:`N(0, \tau I)` and follows it with the leapfrog
@@ -92,7 +105,7 @@ class Leapfrog(nn.Module):
     Args:
         steps: The number of trajectories.
         leapfrog_steps: The number of leapfrog steps in each.
-        step_size: The initial leapfrog step size.
+        step_size: The initial leapfrog step size. 0.2 by default.
         temperature: The initial :math:`\tau`. At 1 this is HMC's own proposal.
     """
 
@@ -101,11 +114,10 @@ class Leapfrog(nn.Module):
         steps: int = 5,
         *,
         leapfrog_steps: int = 2,
-        step_size: float = 0.2,
+        step_size: float | None = None,
         temperature: float = 0.001,
     ) -> None:
-        super().__init__()
-        self.log_step_sizes = _log_parameter("step_size", step_size, steps)
+        super().__init__(steps, step_size, 0.2)
         self.log_temperatures = _log_parameter("temperature", temperature, steps)
         self.leapfrog_steps = check_count("leapfrog_steps", leapfrog_steps)
 
@@ -114,7 +126,7 @@ class Leapfrog(nn.Module):
     ) -> Iterator[Tensor]:
         """Yield the point after each trajectory."""
         gradient, spreads = landscape.gradient(y), (self.log_temperatures / 2).exp()
-        for step_size, spread in zip(self.log_step_sizes.exp().to(y), spreads.to(y), strict=True):
+        for step_size, spread in zip(self.step_sizes(y), spreads.to(y), strict=True):
             state = PhasePoint(y, spread * normal(y.shape, y, generator), gradient)
             y, _, gradient = leapfrog(landscape.gradient, state, step_size, self.leapfrog_steps)
             yield y
@@ -129,25 +141,27 @@ class LineSearch(nn.Module):
 
     Args:
         steps: The number of trials.
-        step_size: The first step size tried.
+        step_size: The first step size tried. 0.01 by default.
     """
 
-    def __init__(self, steps: int = 50, *, step_size: float = 0.01) -> None:
+    def __init__(self, steps: int = 50, *, step_size: float | None = None) -> None:
         super().__init__()
         self.steps = check_count("steps", steps)
-        self.step_size = check_positive("step_size", step_size)
+        self.default_step = step_size is None
+        self.step_size = check_positive("step_size", 0.01 if step_size is None else step_size)
 
-    @torch.no_grad()
     def forward(
         self, landscape: Landscape, y: Tensor, generator: Generator | None = None
     ) -> Iterator[Tensor]:
         """Yield the point after each trial."""
-        energy = landscape.energy(y)[..., None]
+        y = y.detach()
+        energy = landscape.energy(y).detach()[..., None]
         step_size = torch.full_like(energy, self.step_size)
         for _ in range(self.steps):
-            gradient = landscape.gradient(y)
-            trial = y - step_size * gradient
-            trial_energy = landscape.energy(trial)[..., None]
+            with torch.no_grad():
+                gradient = landscape.gradient(y)
+                trial = y - step_size * gradient
+                trial_energy = landscape.energy(trial)[..., None]
             promised = step_size * gradient.square().sum(-1, keepdim=True)
             # Reject on NaN: a comparison with NaN is false.
             taken = trial_energy < energy - promised / 4

@@ -7,23 +7,40 @@ from typing import Any
 import torch
 from torch import Generator, Tensor, nn
 
-from spenlib.checks import check_finite, check_fits, check_tensor
-from spenlib.continuous.adjoint import differentiable_end
-from spenlib.continuous.domains import Box, Simplex
+from spenlib.checks import (
+    autocasting,
+    check_fits,
+    check_inputs,
+    check_tensor,
+    has_values,
+    is_tracing,
+)
+from spenlib.continuous.coordinates import Coordinates, Domain
+from spenlib.continuous.domains import Box, region_around, region_for
 from spenlib.continuous.landscape import (
     Energy,
     Landscape,
     check_curvature,
     has_closed_form,
     landscape_of,
+    track_statistics,
 )
 from spenlib.continuous.optimizers import GradientDescent, LineSearch
 from spenlib.continuous.starts import Starts
-from spenlib.oracle import Cost, as_targets, cost_table, oracle_cost, squared_distance
+from spenlib.oracle import Cost, as_targets, cost_table, is_on, oracle_cost, squared_distance
+from spenlib.updates import Trainable
+from spenlib.units import Placed, check_reach
+
+Choose = Callable[[Tensor], Tensor]
 
 
-class RandomizedSPEN(nn.Module):
+class RandomizedSPEN(Trainable):
     """Predicts a set by descending an energy from K starts (Belanger and McCallum, 2017).
+
+    The model learns and descends in the units of a *region*, so outputs may have any scale and
+    offset. Give the region to the starts or to a built-in energy, and the other follows. With no
+    region both follow the domain, or else use the unit box. If that does not suit the targets,
+    :func:`train` moves an untrained built-in energy and its starts to a box around them.
 
     Args:
         energy: Any callable from x (B, ...) and y (B, K, D) to energies (B, K). If it is a
@@ -33,7 +50,8 @@ class RandomizedSPEN(nn.Module):
             or :class:`LineSearch`.
         domain: A :class:`Box` or :class:`Simplex` that holds every iterate; the optimizer then
             moves logits. For discrete labels, ``domain.round`` turns predictions into labels.
-        encoder: A module run once on x, whose output the energy sees in place of x.
+        encoder: A module run once on x, whose output the energy sees in place of x. With one,
+            x may also be a tuple or a dictionary of tensors.
     """
 
     def __init__(
@@ -42,51 +60,110 @@ class RandomizedSPEN(nn.Module):
         starts: nn.Module,
         optimizer: nn.Module | None = None,
         *,
-        domain: Box | Simplex | None = None,
+        domain: Domain = None,
         encoder: nn.Module | None = None,
     ) -> None:
         super().__init__()
         self.energy, self.starts, self.domain, self.encoder = energy, starts, domain, encoder
         self.optimizer = GradientDescent() if optimizer is None else optimizer
-        self._curvature_checked = False
+        self.coordinates = Coordinates()
+        self._curvature_checked = self._reach_checked = False
+        if isinstance(energy, Placed) and energy.region.identity:
+            if isinstance(starts, Starts) and starts.region.given:
+                energy.adopt(starts.region)
+            elif isinstance(domain, Box):
+                energy.adopt(domain)
+        self._share_region()
         if domain is not None and isinstance(starts, Starts):
-            corners = torch.arange(2.0, device=starts.region.scale.device)[:, None]
-            if not domain.holds(starts.region.from_unit(corners.expand(2, starts.dim))).all():
+            domain.check_dim(starts.dim)
+            if not self._inside(starts.region):
                 raise ValueError("the starts lie outside the domain: give them a region inside it")
 
+    def _inside(self, region: Any) -> bool:
+        corners = region.from_unit(torch.arange(2.0, device="cpu").double()[:, None])
+        return self.domain is None or bool(self.domain.holds(corners).all())
+
+    def _regions(self) -> list[nn.Module]:
+        return [part.region for part in (self.energy, self.starts) if isinstance(part, Placed)]
+
+    def _share_region(self) -> None:
+        """Give the starts the energy's region, and the optimizer its units."""
+        energy, starts = self.energy, self.starts
+        if isinstance(starts, Starts):
+            if (
+                isinstance(energy, Placed)
+                and not energy.region.identity
+                and self._inside(energy.region)
+            ):
+                starts.adopt(energy.region)
+            else:
+                box = self.domain if isinstance(self.domain, Box) else None
+                starts.adopt(region_for(box, starts.dim))
+        if isinstance(energy, Placed):
+            self.coordinates.follow(energy.region, self.domain, measure=False)
+        # A step size given for an energy of the user's own is in that energy's units.
+        elif isinstance(starts, Starts) and getattr(self.optimizer, "default_step", False):
+            self.coordinates.follow(starts.region, self.domain, measure=True)
+        self._shared = self._regions()
+
+    def see_targets(self, y: Tensor) -> None:
+        """Move an untrained energy and its starts to the targets, if nobody gave a region."""
+        energy, domain = self.energy, self.domain
+        if isinstance(energy, Placed) and energy.is_free() and isinstance(domain, Box | None):
+            if box := region_around(y, energy.y_dim, energy.region, domain):
+                energy.adopt(box)
+
     def _prepare(
-        self, x: Tensor, generator: Generator | None, training: bool = True
+        self, x: Any, generator: Generator | None, learning: bool
     ) -> tuple[Landscape, Tensor]:
-        """Return the landscape and the starts, in the coordinates that the optimizer moves."""
-        check_tensor("x", x, floating=False)
-        check_finite("x", x)
+        """Check x and draw the starts. Returns them and the landscape, in the optimizer's terms."""
+        check_inputs(x, nested=self.encoder is not None)
         if self.encoder is not None:
             x = self.encoder(x)
+            check_tensor("the encoder's output", x, floating=False)
+        # Autocast may speed up the energy, but iterates need single precision.
+        if autocasting(x) and x.is_floating_point():
+            x = x.to(torch.promote_types(x.dtype, torch.float32))
+        if not is_tracing() and self._shared != self._regions():
+            self._share_region()
         start = self.starts(x, generator=generator)
         width = getattr(self.energy, "hidden", 1)
-        size = start.shape[:2].numel() * width * start.itemsize
-        check_fits(f"starts of shape {tuple(start.shape)} at width {width}", size, start.device)
-        landscape = landscape_of(self.energy, x, start)
-        training = (
-            training and torch.is_grad_enabled() and not isinstance(self.optimizer, LineSearch)
+        size = len(start) * start.shape[1] * width * start.itemsize
+        check_fits("the starts at the energy's width", size, start.device)
+        if self.training and torch.is_grad_enabled():
+            track_statistics(self.energy, x, start)
+        landscape, coordinates = landscape_of(self.energy, x, start), self.coordinates
+        if coordinates.unmeasured and has_values(start):
+            coordinates.measure(landscape, self.starts.region, self.domain, start)
+        landscape = coordinates.pull_back(landscape, self.domain, start)
+        start = coordinates.enter(start, self.domain)
+        learning = (
+            learning and torch.is_grad_enabled() and not isinstance(self.optimizer, LineSearch)
         )
-        if training and not self._curvature_checked:
+        if learning and not self._curvature_checked and has_values(start):
             check_curvature(landscape, start)
             self._curvature_checked = True
-        if self.domain is None:
-            return landscape, start
-        # A learned start that drifts to the edge keeps its gradient, so that it can come back.
-        start = self.domain.interior(start.detach()) + (start - start.detach())
-        return self.domain.pull_back(landscape, start), self.domain.unconstrain(start)
-
-    def _output(self, y: Tensor) -> Tensor:
-        return y if self.domain is None else self.domain.constrain(y)
+        return landscape, start
 
     def _descend(self, landscape: Landscape, start: Tensor, generator: Generator | None) -> Tensor:
-        return self._output(deque(self.optimizer(landscape, start, generator), maxlen=1)[0])
+        (end,) = deque(self.optimizer(landscape, start, generator), maxlen=1)
+        return self.coordinates.leave(end, self.domain)
+
+    def _winners(
+        self, landscape: Landscape, start: Tensor, choose: Choose, generator: Generator | None
+    ) -> Tensor:
+        """Return the chosen predictions, back-propagating through no others where that is safe."""
+        # Running the chosen starts a second time needs parts that are known to repeat themselves.
+        repeats = type(self.optimizer) is GradientDescent and has_closed_form(self.energy)
+        if not (repeats and torch.is_grad_enabled()):
+            ends = self._descend(landscape, start, generator)
+            return ends.take_along_dim(choose(ends.detach())[..., None], 1)
+        with torch.no_grad():
+            chosen = choose(self._descend(landscape, start, generator))
+        return self._descend(landscape, start.take_along_dim(chosen[..., None], 1), generator)
 
     def forward(
-        self, x: Tensor, *, generator: Generator | None = None, trajectory: bool = False
+        self, x: Any, *, generator: Generator | None = None, trajectory: bool = False
     ) -> Tensor:
         """Predict K outputs for each input. In eval mode no graph is kept.
 
@@ -95,15 +172,15 @@ class RandomizedSPEN(nn.Module):
             (steps + 1, B, K, D).
         """
         with torch.set_grad_enabled(self.training and torch.is_grad_enabled()):
-            landscape, start = self._prepare(x, generator, training=False)
-            if trajectory:
-                path = [start, *self.optimizer(landscape, start, generator)]
-                return self._output(torch.stack(path))
-            return self._descend(landscape, start, generator)
+            landscape, start = self._prepare(x, generator, learning=False)
+            if not trajectory:
+                return self._descend(landscape, start, generator)
+            path = torch.stack([start, *self.optimizer(landscape, start, generator)])
+            return self.coordinates.leave(path, self.domain)
 
     def loss(
         self,
-        x: Tensor,
+        x: Any,
         y: Tensor,
         *,
         generator: Generator | None = None,
@@ -118,63 +195,50 @@ class RandomizedSPEN(nn.Module):
             generator: The source of the starts and of any other noise.
             cost: The cost of one prediction.
             **options: The training aids of :func:`oracle_cost`.
-        """
-        landscape, start = self._prepare(x, generator)
-        y = as_targets(y, start)
-        if 2 * y.shape[1] > start.shape[1] or any(options.values()):
-            return oracle_cost(self._descend(landscape, start, generator), y, cost=cost, **options)
-        winners = self._chosen(
-            landscape, start, lambda ends: cost_table(ends, y, cost).argmin(-1), generator
-        )
-        return oracle_cost(winners.flatten(0, 1)[:, None], y.flatten(0, 1), cost=cost, **options)
 
-    def select(
-        self, x: Tensor, choose: Callable[[Tensor], Tensor], *, generator: Generator | None = None
-    ) -> Tensor:
+        Raises:
+            ValueError: At the first call, the targets are far beyond the region's reach.
+        """
+        landscape, start = self._prepare(x, generator, learning=True)
+        y = as_targets(y, start)
+        if 2 * y.shape[1] > start.shape[1] or any(map(is_on, options.values())):
+            ends = self._descend(landscape, start, generator)
+            loss = oracle_cost(ends, y, cost=cost, **options)
+        else:
+            ends = self._winners(
+                landscape, start, lambda ends: cost_table(ends, y, cost).argmin(-1), generator
+            )
+            loss = oracle_cost(ends.flatten(0, 1)[:, None], y.flatten(0, 1), cost=cost, **options)
+        if not self._reach_checked and self._shared and has_values(y):
+            advice = "Give the starts and a built-in energy a `region` that holds the targets."
+            check_reach(self._shared[0], ends, y, advice)
+            self._reach_checked = True
+        return loss
+
+    def select(self, x: Any, choose: Choose, *, generator: Generator | None = None) -> Tensor:
         """Return M of each input's K predictions, for a loss that depends on those alone.
 
         With a built-in energy and gradient descent, only the chosen starts are back-propagated.
-        That is exact for first derivatives; for higher ones, index the result of :meth:`forward`.
 
         Args:
             x: Inputs, (B, ...).
             choose: Maps detached predictions (B, K, D) to indices (B, M).
             generator: The source of the starts and of any other noise.
         """
-        return self._chosen(*self._prepare(x, generator), choose, generator)
 
-    def _chosen(
-        self,
-        landscape: Landscape,
-        start: Tensor,
-        choose: Callable[[Tensor], Tensor],
-        generator: Generator | None,
-    ) -> Tensor:
-        items = torch.arange(len(start), device=start.device)[:, None]
-
-        def indices(ends: Tensor) -> Tensor:
-            chosen = choose(ends.detach())
+        def checked(ends: Tensor) -> Tensor:
+            chosen = choose(ends)
             if chosen.ndim != 2 or len(chosen) != len(ends):
                 raise ValueError(
                     f"choose must return shape ({len(ends)}, M), got {tuple(chosen.shape)}"
                 )
-            return chosen
+            return chosen.long()
 
-        # Running the chosen starts a second time needs parts that are known to repeat themselves.
-        descent = self.optimizer
-        if not (
-            type(descent) is GradientDescent
-            and has_closed_form(self.energy)
-            and torch.is_grad_enabled()
-        ):
-            ends = self._descend(landscape, start, generator)
-            return ends[items, indices(ends)]
-        with torch.inference_mode():
-            path = [start.detach(), *descent(landscape, start)]
-        with torch.no_grad():
-            chosen = indices(self._output(path[-1]))
-        start = start[items, chosen]
-        if landscape.expansion is None or descent.momentum:
-            return self._descend(landscape, start, generator)
-        visited = torch.stack(path).permute(1, 2, 0, 3)[items, chosen]
-        return differentiable_end(landscape.expansion, start, visited, descent.step_sizes(start))
+        return self._winners(*self._prepare(x, generator, learning=True), checked, generator)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        # Version 0.1 descended in the user's units.
+        if f"{prefix}starts.region.shift" in state:
+            plain = Coordinates().state_dict(prefix=f"{prefix}coordinates.")
+            state.update(plain)
+        super()._load_from_state_dict(state, prefix, *rest)

@@ -1,21 +1,24 @@
 """Where the K descents begin: independently, one to a cell, or at learned points."""
 
+from typing import Any
+
 import torch
 from torch import Generator, Tensor, nn
 
 from spenlib.checks import check_count, check_fits, check_number
 from spenlib.continuous.domains import Region, region_for
 from spenlib.randomness import uniform
+from spenlib.units import Placed
 
 
-class Starts(nn.Module):
+class Starts(Placed):
     """Maps inputs (B, ...) to K starting points each, (B, K, D).
 
     Args:
         k: The number of predictions.
         dim: The size D of an output.
-        region: A :class:`Box`, or a :class:`Gaussian` for unbounded outputs. The unit box by
-            default.
+        region: A :class:`Box`, or a :class:`Gaussian` for unbounded outputs. See
+            :class:`RandomizedSPEN` for the default.
     """
 
     def __init__(self, k: int, dim: int, *, region: Region | None = None) -> None:
@@ -23,6 +26,7 @@ class Starts(nn.Module):
         self.k, self.dim = check_count("k", k), check_count("dim", dim)
         check_fits(f"k={k} starts of size {dim}", 4 * self.k * self.dim)
         self.region = region_for(region, dim)
+        self._mark_untrained()
 
     def _shape(self, x: Tensor) -> tuple[int, int, int]:
         size = 4 * len(x) * self.k * self.dim
@@ -67,7 +71,7 @@ class StratifiedStarts(Starts):
     Args:
         k: The number of predictions.
         dim: The size D of an output.
-        region: A :class:`Box` or a :class:`Gaussian`. The unit box by default.
+        region: A :class:`Box` or a :class:`Gaussian`.
         jitter: The central share of each side of a cell in which its start falls. At 1 the starts
             cover the region uniformly. Below 1 they keep apart, which leaves an energy room for a
             ridge between two cells.
@@ -91,13 +95,14 @@ class StratifiedStarts(Starts):
         unit = self._unit(x, generator)
         unit = torch.addcmul(self.corner.to(unit), unit, self.side.to(unit))
         if self.divided < self.dim:
-            rest = unit[..., self.divided :]
-            rest.add_(uniform(rest.shape, rest, generator).argsort(1)).div_(self.k)
+            divided, rest = unit.tensor_split([self.divided], -1)
+            slices = uniform(rest.shape, rest, generator).argsort(1)
+            unit = torch.cat([divided, (rest + slices) / self.k], -1)
         return self.region.from_unit(unit)
 
 
 class LearnedStarts(Starts):
-    """K trainable starts, which make the predictor deterministic.
+    """K trainable starts, which make the predictor deterministic. They learn in the region's units.
 
     Args:
         k: The number of predictions.
@@ -118,15 +123,35 @@ class LearnedStarts(Starts):
         generator: Generator | None = None,
     ) -> None:
         super().__init__(k, dim, region=region)
-        spread = StratifiedStarts(k, dim, region=region)
-        self.points = nn.Parameter(spread(torch.empty(1), generator=generator)[0])
+        self.cells = StratifiedStarts(k, dim)(torch.empty(1), generator=generator)[0]
+        self.points = nn.Parameter(self.region.spread(self.cells).clone())
         self.weight = None
         if x_dim is not None:
             self.weight = nn.Parameter(torch.zeros(k, dim, check_count("x_dim", x_dim)))
+        self._mark_untrained()
+
+    def _witness(self) -> Tensor:
+        return getattr(self, "points", torch.empty(0))
+
+    def adopt(self, region: Any) -> None:
+        """Also spread the starts over the new region."""
+        if self.is_free():
+            super().adopt(region)
+            self.points.data.copy_(region.spread(self.cells))
+            self._mark_untrained()
 
     def forward(self, x: Tensor, *, generator: Generator | None = None) -> Tensor:
         """Return the starts, (B, K, D)."""
         points = self.points.to(x.dtype if x.is_floating_point() else None).expand(self._shape(x))
-        if self.weight is None:
-            return points
-        return points + nn.functional.linear(x, self.weight.flatten(0, 1)).view_as(points)
+        if self.weight is not None:
+            points = points + nn.functional.linear(x, self.weight.flatten(0, 1)).view_as(points)
+        return self.region.place(points)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        if f"{prefix}region.shift" in state:  # Version 0.1 kept the starts in the user's units.
+            points = state[f"{prefix}points"]
+            shift, scale = (state[f"{prefix}region.{end}"].to(points) for end in ("shift", "scale"))
+            state[f"{prefix}points"] = (points - shift) / scale
+            if self.weight is not None:
+                state[f"{prefix}weight"] = state[f"{prefix}weight"] / scale[..., None]
+        super()._load_from_state_dict(state, prefix, *rest)

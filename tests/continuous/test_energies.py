@@ -30,11 +30,6 @@ def test_closed_form_and_autograd_agree(name, batch, k, dim, seed):
     )
     closed, automatic = landscape_of(energy, x, y), landscape_of(lambda x, y: energy(x, y), x, y)
     torch.testing.assert_close(closed.gradient(y), automatic.gradient(y))
-    if closed.expansion:
-        gradient, hessian = closed.expansion(y)
-        full = torch.autograd.functional.hessian(lambda y: energy(x, y).sum(), y)
-        torch.testing.assert_close(gradient, automatic.gradient(y))
-        torch.testing.assert_close(hessian, torch.einsum("bkibkj->bkij", full))
 
 
 def test_the_gmm_energy_is_a_negative_log_density(device, g):

@@ -1,0 +1,203 @@
+"""Running a function of tensors as one compiled graph.
+
+The function is first run for a *record*: every PyTorch call that it makes, the tensors that it
+reaches besides its arguments (weights, optimizer state, a closure's constants), and its random
+draws. The record names the graph, so equal work is compiled once in a process and changed work
+never meets an old graph. Those tensors and draws become inputs of the graph, so the same
+generator gives the same noise as without compiling.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Generator, Tensor
+from torch.overrides import TorchFunctionMode
+
+from spenlib.checks import TRACING
+
+_DRAWS = {torch.rand, torch.randn, torch.randint, torch.randperm}
+_OPTIONS: dict[str, Any] = {"cpp_wrapper": True, "fallback_random": True}
+_GRAPHS: dict[Hashable, Callable[..., Any]] = {}
+
+
+def _is_draw(function: Callable[..., Any], kwargs: dict[str, Any]) -> bool:
+    if function not in _DRAWS and kwargs.get("generator") is not None:
+        raise ValueError(
+            f"compile=True cannot give a generator to {function.__name__}; "
+            "draw with torch.rand, randn, randint or randperm"
+        )
+    return function in _DRAWS
+
+
+class _Record(TorchFunctionMode):
+    """Notes what a function does. :meth:`undo` takes back what it changed."""
+
+    def __init__(self, arguments: Sequence[Tensor]) -> None:
+        super().__init__()
+        self.calls: list[Hashable] = []
+        self.reached: list[tuple[Tensor, Tensor]] = []
+        self.draws: list[Callable[[], Tensor]] = []
+        self.noise: list[Tensor] = []
+        # Holding each tensor keeps its id from being used again.
+        self.known = {id(one): (index, one) for index, one in enumerate(arguments)}
+
+    def _name(self, value: Any, *, made: bool = False) -> Hashable:
+        if isinstance(value, Tensor):
+            if id(value) not in self.known:
+                self.known[id(value)] = len(self.known), value
+                if not made:
+                    self.reached.append((value, value.detach().clone()))
+                    self.calls.append(_kind(value))
+            return Tensor, self.known[id(value)][0]
+        if isinstance(value, list | tuple):
+            return tuple([self._name(item, made=made) for item in value])
+        if isinstance(value, np.ndarray):
+            return value.shape, value.tobytes()
+        return Generator if isinstance(value, Generator) else repr(value)
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        self.calls.append((function, self._name(args), *kwargs, self._name([*kwargs.values()])))
+        if _is_draw(function, kwargs):
+            self.draws.append(functools.partial(function, *args, **kwargs))
+            given = kwargs.get("generator")
+            spare = Generator(kwargs.get("device") or "cpu" if given is None else given.device)
+            result = function(*args, **kwargs | {"generator": spare})
+            self.noise.append(result.clone())
+        else:
+            result = function(*args, **kwargs)
+        if isinstance(result, Tensor | tuple | list):
+            self._name(result, made=True)
+        return result
+
+    @torch.no_grad()
+    def undo(self) -> None:
+        for tensor, before in self.reached:
+            if not torch.equal(tensor, before):
+                tensor.copy_(before)
+
+
+class _GivenNoise(TorchFunctionMode):
+    """Answers each random draw with the next of the given tensors."""
+
+    def __init__(self, noise: Sequence[Tensor]) -> None:
+        super().__init__()
+        self.noise = iter(noise)
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        return next(self.noise) if function in _DRAWS else function(*args, **kwargs or {})
+
+
+def _kind(tensor: Tensor) -> Hashable:
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.requires_grad
+
+
+@contextlib.contextmanager
+def _rehearsal(record: _Record) -> Iterator[None]:
+    """Run code with its value checks off, and leave no trace of it."""
+    token = TRACING.set(True)
+    try:
+        with torch.random.fork_rng([]):
+            yield
+    finally:
+        TRACING.reset(token)
+        record.undo()
+
+
+def _trace(function: Callable[..., Any], arguments: Sequence[Tensor], record: _Record) -> Any:
+    """Return `function` as a graph of its arguments, its noise and the tensors that it reaches."""
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    def whole(*_: Tensor) -> Any:
+        with _GivenNoise(record.noise):
+            return function(*arguments)
+
+    try:
+        with _rehearsal(record):
+            traced = make_fx(whole)(*arguments, *record.noise, *(one for one, _ in record.reached))
+    except RuntimeError as error:
+        raise ValueError(
+            "compile=True needs code that reads no tensor's value, as `if`, .item() and NumPy do. "
+            f"Use torch.where, or compile=False. PyTorch says: {str(error).splitlines()[0]}"
+        ) from error
+    return traced.forward
+
+
+def _replayed(graph: Callable[..., Any], fixed: Sequence[Tensor]) -> Callable[..., Any]:
+    """Run `graph` as usual once, then as a CUDA graph on copies of its changing inputs."""
+    replay, slots, outputs = torch.cuda.CUDAGraph(), [], []
+
+    def run(*inputs: Tensor) -> Any:
+        if not slots:
+            slots.extend(tensor.to(fixed[0].device, copy=True) for tensor in inputs)
+            return graph(*slots, *fixed)
+        for slot, tensor in zip(slots, inputs, strict=True):
+            slot.copy_(tensor)
+        if not outputs:
+            with torch.cuda.graph(replay):
+                outputs.extend(graph(*slots, *fixed))
+        replay.replay()
+        return [tensor.clone() for tensor in outputs]
+
+    return run
+
+
+def compiled(
+    function: Callable[..., Sequence[Tensor]],
+    arguments: Sequence[Tensor],
+    *,
+    sample: Callable[[], Any] | None = None,
+    settings: Hashable = None,
+) -> Callable[..., Sequence[Tensor]]:
+    """Return `function` compiled for tensors like `arguments`. Nothing is changed until it is called.
+
+    Args:
+        function: Maps tensors to a sequence of tensors. It may change other tensors in place.
+        arguments: Examples of its arguments.
+        sample: Run for the record in place of `function`, to save time. It must reach the same
+            tensors, and call all code that may differ from one use to the next.
+        settings: Whatever else decides what `function` does, when there is a `sample`.
+    """
+    # Tracing tells tensors apart by identity, so no argument may be one that is also reached.
+    arguments = [tensor.detach().clone() for tensor in arguments]
+    record = _Record(arguments)
+    with _rehearsal(record), record:
+        sample() if sample else function(*arguments)
+    device = arguments[0].device
+    modes = (
+        torch.get_num_threads(),
+        torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type),
+    )
+    key = settings, modes, *map(_kind, arguments), *record.calls
+    if (graph := _GRAPHS.get(key)) is None:
+        traced = _trace(function, arguments, record)
+        graph = _GRAPHS[key] = torch.compile(
+            traced, fullgraph=True, dynamic=False, options=_OPTIONS
+        )
+    fixed, draws = [tensor.detach() for tensor, _ in record.reached], record.draws
+    bound = (
+        _replayed(graph, fixed)
+        if device.type == "cuda" and fixed
+        else lambda *inputs: graph(*inputs, *fixed)
+    )
+
+    def run(*given: Tensor) -> Sequence[Tensor]:
+        try:
+            return bound(*given, *[draw() for draw in draws])
+        except RuntimeError as error:
+            if "No working C++ compiler" not in str(error):
+                raise
+            raise RuntimeError(
+                "compile=True needs a C++ compiler, and PyTorch found none. Install g++ or "
+                "clang++, or name yours in the variable CXX. compile=False needs none."
+            ) from None
+
+    return run
