@@ -1,88 +1,73 @@
-"""One end-to-end training step: draw starts, descend, back-propagate and update with Adam."""
+"""A run of end-to-end training: draw a batch and starts, descend, back-propagate, clip, update."""
 
+import copy
 from typing import Any
 
-import jax
 import numpy as np
-import optax
 import torch
 from torch import Tensor
 
 import spenlib as sl
-from benchmarks.harness import Case, Work
-from benchmarks.peer_energies import JAX, TORCH, X_DIM, Y_DIM, build, energy_of, per_input, to_jax
+from benchmarks.harness import Case
+from benchmarks.jax_training import JaxTraining
+from benchmarks.models import TORCH, build
+from benchmarks.peer_formulas import Y_DIM, energy_of, per_input
 from spenlib.randomness import seeded
 
-# Small enough that repeated steps leave the weights, and so the work, as they were.
+ROWS = 2048
+# Small enough that repeated runs leave the weights, and so the work, as they were.
 RATE = 1e-6
 
 
-def case(kind: str, batch: int, k: int, width: int, steps: int) -> Case:
-    """Return our interfaces, the peers, and a check that all give one loss and gradient."""
+def case(kind: str, batch: int, k: int, width: int, steps: int, targets: int, run: int) -> Case:
+    """Return runs of `run` updates by us and the peers, and a check of their loss and gradient."""
     g = seeded(0)
-    x, y = torch.randn(batch, X_DIM, generator=g), torch.rand(batch, Y_DIM, generator=g)
+    x, y = sl.datasets.ConditionalMixture().sample(ROWS, targets, generator=g)
     optimizer = sl.GradientDescent(steps, step_size=0.01 if kind == "gmm" else 0.05)
     model = sl.RandomizedSPEN(build(kind, width, g), sl.UniformStarts(k, Y_DIM), optimizer)
-    plain = {
-        name.split(".", 1)[1]: value.detach().clone().requires_grad_()
-        for name, value in model.named_parameters()
-    }
-    params = {name: to_jax(value) for name, value in plain.items()}
+    plain = {name.split(".", 1)[1]: copy.deepcopy(p) for name, p in model.named_parameters()}
+    in_jax = JaxTraining(kind, {name: p.numpy(force=True) for name, p in plain.items()}, k, RATE)
+    adam = torch.optim.Adam(plain.values(), RATE, fused=True)
 
-    def plain_loss(generator: torch.Generator) -> Tensor:
-        energy = energy_of(kind, TORCH, plain)
-        point = torch.rand(batch, k, Y_DIM, generator=generator).requires_grad_()
-        for step_size in plain["log_step_sizes"].exp():
-            total = energy(per_input(kind, plain, x), point).sum()
-            point = point - step_size * torch.autograd.grad(total, point, create_graph=True)[0]
-        return (point - y[:, None]).square().sum(-1).min(1).values.mean()
+    def plain_loss(x: Tensor, y: Tensor, generator: torch.Generator) -> Tensor:
+        first, energy = per_input(kind, plain, x), energy_of(kind, TORCH, plain)
 
-    def jax_loss(p: Any, x: Any, y: Any, point: Any) -> Any:
-        first, energy = per_input(kind, p, x), energy_of(kind, JAX, p)
-        for step_size in jax.numpy.exp(p["log_step_sizes"]):
-            point = point - step_size * jax.grad(lambda y: energy(first, y).sum())(point)
-        return ((point - y[:, None]) ** 2).sum(-1).min(1).mean()
+        def costs(point: Tensor, graph: bool) -> Tensor:
+            for step_size in plain["log_step_sizes"].exp():
+                point = point if graph and point.requires_grad else point.detach().requires_grad_()
+                total = energy(first, point).sum()
+                point = point - step_size * torch.autograd.grad(total, point, create_graph=graph)[0]
+            return (point[:, None] - y[:, :, None]).square().sum(-1)
 
-    adam = optax.adam(RATE)
-    state, data = (params, adam.init(params), jax.random.key(0)), (to_jax(x), to_jax(y))
+        start = torch.rand(len(x), k, Y_DIM, generator=generator)
+        if targets == 1:
+            start = start.take_along_dim(costs(start, False).argmin(-1, keepdim=True), 1)
+        return costs(start, True).min(-1).values.mean()
 
-    @jax.jit
-    def jax_update(state: Any, x: Any, y: Any) -> Any:
-        p, moments, key = state
-        key, fresh = jax.random.split(key)
-        gradient = jax.grad(jax_loss)(p, x, y, jax.random.uniform(fresh, (batch, k, Y_DIM)))
-        updates, moments = adam.update(gradient, moments)
-        return optax.apply_updates(p, updates), moments, key
-
-    def jax_step() -> None:
-        nonlocal state
-        state = jax.block_until_ready(jax_update(state, *data))
-
-    losses: dict[str, tuple[Any, list[Any]]] = {
-        "default": (lambda g: model.loss(x, y, generator=g), list(model.parameters())),
-        "plain PyTorch": (plain_loss, list(plain.values())),
-    }
-
-    def torch_step(name: str) -> Work:
-        loss, parameters = losses[name]
-        adam = torch.optim.Adam(parameters, RATE, fused=True)
-
-        def step() -> None:
+    def plain_run() -> None:
+        for _ in range(run):
+            rows = torch.randint(ROWS, (batch,), generator=g)
             adam.zero_grad()
-            loss(g).backward()
+            plain_loss(x[rows], y[rows], g).backward()
+            torch.nn.utils.clip_grad_norm_(plain.values(), 1.0)
             adam.step()
 
-        return step
+    def ours(compile: bool) -> Any:
+        options: Any = {"steps": run, "batch_size": batch, "learning_rate": RATE, "progress": False}
+        return lambda: sl.train(model, (x, y), compile=compile, generator=g, **options)
 
     def check() -> None:
-        start = to_jax(torch.rand(batch, k, Y_DIM, generator=seeded(1)))
-        value, gradient = jax.jit(jax.value_and_grad(jax_loss))(state[0], *data, start)
+        data = x[:batch], y[:batch]
+        start = torch.rand(batch, k, Y_DIM, generator=seeded(1))
+        value, gradient = in_jax.value_and_grad(*(part.numpy() for part in (*data, start)))
         expected = np.concatenate([np.ravel(gradient[name]) for name in plain])
-        for loss, parameters in losses.values():
-            found = loss(seeded(1))
-            slopes = torch.cat([s.flatten() for s in torch.autograd.grad(found, parameters)])
+        for loss, parameters in [(model.loss, model.parameters()), (plain_loss, plain.values())]:
+            found = loss(*data, generator=seeded(1))  # type: ignore[operator]
+            slopes = torch.cat([s.flatten() for s in torch.autograd.grad(found, [*parameters])])
             np.testing.assert_allclose(found.item(), value, rtol=2e-3)
             np.testing.assert_allclose(slopes, expected, atol=0.02 * np.abs(expected).max())
 
-    ours = {"default": torch_step("default")}
-    return ours, {"plain PyTorch": torch_step("plain PyTorch"), "JAX": jax_step}, check
+    peers = {"plain PyTorch": plain_run, "JAX": lambda: in_jax.run(x.numpy(), y.numpy(), batch, run)}
+    # The check comes first, while all sides have the same weights.
+    check()
+    return {"eager": ours(False), "compiled": ours(True)}, peers, lambda: None

@@ -12,7 +12,8 @@ from torchebm.samplers import HamiltonianMonteCarlo
 
 import spenlib as sl
 from benchmarks.harness import Case, Work
-from benchmarks.peer_energies import JAX, TORCH, X_DIM, Y_DIM, build, energy_of, per_input, to_jax
+from benchmarks.models import TORCH, build, to_jax
+from benchmarks.peer_formulas import JAX, X_DIM, Y_DIM, energy_of, per_input
 from spenlib.randomness import seeded
 
 WARMUP, DRAWS, STEPS, STEP_SIZE = 25, 10, 5, 0.02

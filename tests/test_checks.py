@@ -52,7 +52,12 @@ def test_a_size_that_cannot_fit_is_refused(call):
         (lambda: sl.oracle_cost(y.numpy(), y), "torch.Tensor"),
         (lambda: check_device("cuda:99"), "'cuda:99' is not available"),
         (lambda: sl.HyperEnergy(5, 2)(x, y.double()), "y is torch.float64"),
-        (lambda: sl.RandomizedSPEN(spen().energy, sl.UniformStarts(3, 2, region=sl.Box()), domain=sl.Box(10, 20)), "starts lie outside the domain"),
+        (
+            lambda: sl.RandomizedSPEN(
+                spen().energy, sl.UniformStarts(3, 2, region=sl.Box()), domain=sl.Box(10, 20)
+            ),
+            "starts lie outside the domain",
+        ),
         (lambda: spen(domain=sl.Simplex(3)), "do not divide into 3 classes"),
         (lambda: spen(sl.LineSearch())(x / 0), "x must be finite"),
         (lambda: spen().select(x, lambda p: p.sum(-1).argmin(-1)), r"shape \(2, M\)"),

@@ -237,8 +237,8 @@ class RandomizedSPEN(Trainable):
         return self._winners(*self._prepare(x, generator, learning=True), checked, generator)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-        # Version 0.1 descended in the user's units.
-        if f"{prefix}starts.region.shift" in state:
-            plain = Coordinates().state_dict(prefix=f"{prefix}coordinates.")
-            state.update(plain)
+        # Version 0.1 saved no coordinates, and descended in the user's units.
+        whole = all(prefix + name in state for name, _ in self.named_parameters())
+        if whole and f"{prefix}coordinates.gain" not in state:
+            state.update(Coordinates().state_dict(prefix=f"{prefix}coordinates."))
         super()._load_from_state_dict(state, prefix, *rest)

@@ -223,3 +223,12 @@ def test_a_learned_start_outside_the_domain_can_come_back(domain):
     model.starts.points.data.copy_(torch.tensor([-0.2, 1.2]))
     model.loss(torch.zeros(1, 2), torch.tensor([[True, False]])).backward()
     assert model.starts.points.grad[0, 0] < -0.1
+
+
+@pytest.mark.parametrize("energy", ENERGIES)
+def test_second_derivatives_of_the_loss_match_finite_differences(energy, g):
+    model, x, y = (part.double() for part in problem(energy, sl.GradientDescent(3), g))
+    x.requires_grad_()
+    assert torch.autograd.gradgradcheck(
+        lambda x: model.loss(x, y, generator=seeded(1)), x, atol=1e-9
+    )

@@ -6,24 +6,11 @@ from types import SimpleNamespace
 from typing import Any
 
 import jax
-import torch
-
-import spenlib as sl
 
 X_DIM, Y_DIM = 5, 2
-TORCH = SimpleNamespace(
-    softplus=torch.nn.functional.softplus, relu=torch.relu, exp=torch.exp, logsumexp=torch.logsumexp
-)
 JAX = SimpleNamespace(
     softplus=jax.nn.softplus, relu=jax.nn.relu, exp=jax.numpy.exp, logsumexp=jax.nn.logsumexp
 )
-
-
-def build(kind: str, width: int, generator: torch.Generator) -> torch.nn.Module:
-    """Make our energy: "gmm", or a hypernetwork with "softplus" or "relu"."""
-    if kind == "gmm":
-        return sl.GMMEnergy(X_DIM, Y_DIM, generator=generator)
-    return sl.HyperEnergy(X_DIM, Y_DIM, width, activation=kind, generator=generator)
 
 
 def per_input(kind: str, p: Mapping[str, Any], x: Any) -> Any:
@@ -46,8 +33,3 @@ def energy_of(kind: str, ops: Any, p: Mapping[str, Any]) -> Callable[[Any, Any],
         return activate(hidden @ p["second.weight"].T + p["second.bias"]) @ p["output.weight"][0]
 
     return mixture if kind == "gmm" else network
-
-
-def to_jax(tensor: torch.Tensor) -> jax.Array:
-    """Copy a tensor."""
-    return jax.numpy.array(tensor.numpy(force=True))
