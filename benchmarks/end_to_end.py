@@ -67,7 +67,10 @@ def case(kind: str, batch: int, k: int, width: int, steps: int, targets: int, ru
             np.testing.assert_allclose(found.item(), value, rtol=2e-3)
             np.testing.assert_allclose(slopes, expected, atol=0.02 * np.abs(expected).max())
 
-    peers = {"plain PyTorch": plain_run, "JAX": lambda: in_jax.run(x.numpy(), y.numpy(), batch, run)}
+    peers = {
+        "plain PyTorch": plain_run,
+        "JAX": lambda: in_jax.run(x.numpy(), y.numpy(), batch, run),
+    }
     # The check comes first, while all sides have the same weights.
     check()
     return {"eager": ours(False), "compiled": ours(True)}, peers, lambda: None

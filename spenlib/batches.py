@@ -17,17 +17,21 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
     """Apply `function` to every tensor in nested tuples, lists and dictionaries."""
     if isinstance(value, Tensor):
         return function(value)
-    if isinstance(value, Mapping):
-        return {key: map_tensors(function, item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         items = [map_tensors(function, item) for item in value]
         return value._make(items) if hasattr(value, "_make") else type(value)(items)
+    if isinstance(value, Mapping):
+        return {key: map_tensors(function, item) for key, item in value.items()}
     return value
 
 
 def holds_rows(name: str, data: Data) -> bool:
     """Say whether `data` is one table of examples, and check it, or else a source of batches."""
-    if isinstance(data, Tensor | Mapping) or not isinstance(data, Iterable) or (isinstance(data, Sequence) and not data):
+    if (
+        isinstance(data, Tensor | Mapping)
+        or not isinstance(data, Iterable)
+        or (isinstance(data, Sequence) and not data)
+    ):
         raise TypeError(
             f"{name} must be a tuple of tensors, such as (x, y), or a source of such batches, "
             f"got {type(data).__name__}"

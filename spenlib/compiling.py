@@ -18,9 +18,15 @@ from torch import Generator, Tensor
 from torch.overrides import TorchFunctionMode
 
 from spenlib.checks import TRACING
+from spenlib.products import THIN_PRODUCTS
 
 _DRAWS = {torch.rand, torch.randn, torch.randint, torch.randperm}
-_OPTIONS: dict[str, Any] = {"cpp_wrapper": True, "fallback_random": True}
+_OPTIONS: dict[str, Any] = {
+    "cpp_wrapper": True,  # No Python between kernels.
+    "memory_planning": True,  # One allocation for all intermediate tensors.
+    "fallback_random": True,  # Dropout draws as it does uncompiled.
+    "cpp.enable_floating_point_contract_flag": "fast",  # Fused multiply-add.
+}
 _GRAPHS: dict[Hashable, Callable[..., Any]] = {}
 
 
@@ -112,23 +118,39 @@ def _rehearsal(record: _Record) -> Iterator[None]:
         record.undo()
 
 
-def _trace(function: Callable[..., Any], arguments: Sequence[Tensor], record: _Record) -> Any:
-    """Return `function` as a graph of its arguments, its noise and the tensors that it reaches."""
+def _compile(function: Callable[..., Any], arguments: Sequence[Tensor], record: _Record) -> Any:
+    """Compile `function` as a graph of its arguments, its noise and the tensors that it reaches."""
+    # torch.compile runs this same backend, behind guards that the record makes needless and that
+    # would add a third to the time of a small step.
+    from torch._inductor import compile as inductor
     from torch.fx.experimental.proxy_tensor import make_fx
 
     def whole(*_: Tensor) -> Any:
         with _GivenNoise(record.noise):
             return function(*arguments)
 
+    inputs = [*arguments, *record.noise, *(tensor for tensor, _ in record.reached)]
     try:
         with _rehearsal(record):
-            traced = make_fx(whole)(*arguments, *record.noise, *(one for one, _ in record.reached))
+            graph = make_fx(whole, THIN_PRODUCTS)(*inputs)
     except RuntimeError as error:
         raise ValueError(
             "compile=True needs code that reads no tensor's value, as `if`, .item() and NumPy do. "
             f"Use torch.where, or compile=False. PyTorch says: {str(error).splitlines()[0]}"
         ) from error
-    return traced.forward
+    for node in graph.graph.nodes:
+        node.meta.clear()  # The backend works out the shapes again, and refuses a second opinion.
+    try:
+        # The graph already holds autocast's casts.
+        with torch.no_grad(), torch.autocast(inputs[0].device.type, enabled=False):
+            return inductor(graph, [tensor.detach() for tensor in inputs], _OPTIONS)
+    except RuntimeError as error:
+        if "No working C++ compiler" not in str(error):
+            raise
+        raise RuntimeError(
+            "compile=True needs a C++ compiler, and PyTorch found none. Install g++ or clang++, "
+            "or name yours in the variable CXX. compile=False needs none."
+        ) from None
 
 
 def _replayed(graph: Callable[..., Any], fixed: Sequence[Tensor]) -> Callable[..., Any]:
@@ -137,7 +159,7 @@ def _replayed(graph: Callable[..., Any], fixed: Sequence[Tensor]) -> Callable[..
 
     def run(*inputs: Tensor) -> Any:
         if not slots:
-            slots.extend(tensor.to(fixed[0].device, copy=True) for tensor in inputs)
+            slots.extend(tensor.to(inputs[0].device, copy=True) for tensor in inputs)
             return graph(*slots, *fixed)
         for slot, tensor in zip(slots, inputs, strict=True):
             slot.copy_(tensor)
@@ -167,37 +189,16 @@ def compiled(
         settings: Whatever else decides what `function` does, when there is a `sample`.
     """
     # Tracing tells tensors apart by identity, so no argument may be one that is also reached.
-    arguments = [tensor.detach().clone() for tensor in arguments]
-    record = _Record(arguments)
+    arguments = [
+        tensor.detach().clone(memory_format=torch.contiguous_format) for tensor in arguments
+    ]
+    record, device = _Record(arguments), arguments[0].device.type
     with _rehearsal(record), record:
         sample() if sample else function(*arguments)
-    device = arguments[0].device
-    modes = (
-        torch.get_num_threads(),
-        torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type),
-    )
-    key = settings, modes, *map(_kind, arguments), *record.calls
+    precision = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
+    key = settings, precision, torch.get_num_threads(), *map(_kind, arguments), *record.calls
     if (graph := _GRAPHS.get(key)) is None:
-        traced = _trace(function, arguments, record)
-        graph = _GRAPHS[key] = torch.compile(
-            traced, fullgraph=True, dynamic=False, options=_OPTIONS
-        )
+        graph = _GRAPHS[key] = _compile(function, arguments, record)
     fixed, draws = [tensor.detach() for tensor, _ in record.reached], record.draws
-    bound = (
-        _replayed(graph, fixed)
-        if device.type == "cuda" and fixed
-        else lambda *inputs: graph(*inputs, *fixed)
-    )
-
-    def run(*given: Tensor) -> Sequence[Tensor]:
-        try:
-            return bound(*given, *[draw() for draw in draws])
-        except RuntimeError as error:
-            if "No working C++ compiler" not in str(error):
-                raise
-            raise RuntimeError(
-                "compile=True needs a C++ compiler, and PyTorch found none. Install g++ or "
-                "clang++, or name yours in the variable CXX. compile=False needs none."
-            ) from None
-
-    return run
+    bound = _replayed(graph, fixed) if device == "cuda" else lambda *inputs: graph(*inputs, *fixed)
+    return lambda *given: bound(*[one.contiguous() for one in given], *[draw() for draw in draws])

@@ -54,20 +54,20 @@ class _Adam:
         self.weights = [parameter.detach() for parameter in parameters]
         self.sizes = [parameter.numel() for parameter in parameters]
         self.mean, self.square = (zero.new_zeros(sum(self.sizes)) for _ in range(2))
-        self.unit, self.schedule = zero.clone(), zero.new_zeros(2)
+        self.unit, self.rate, self.epsilon = (zero.clone() for _ in range(3))
 
     def set_rate(self, rate: float, step: int) -> None:
         """Set the learning rate of a step, counted from 1, with the corrections for its bias."""
         first, second = 1 - _BETAS[0] ** step, math.sqrt(1 - _BETAS[1] ** step)
-        self.schedule.copy_(torch.tensor([rate * second / first, _EPSILON * second], dtype=self.unit.dtype))
+        self.rate.fill_(rate * second / first)
+        self.epsilon.fill_(_EPSILON * second)
 
     def step(self, gradient: Tensor, norm: Tensor, limited: Tensor) -> None:
         self.unit.copy_(self.unit.where(self.unit > 0, limited))
         gradient = gradient * (limited / norm / self.unit).where(norm > 0, 0)
         self.mean.lerp_(gradient, 1 - _BETAS[0])
         self.square.lerp_(gradient.square(), 1 - _BETAS[1])
-        rate, epsilon = self.schedule.unbind()
-        moves = rate * self.mean / (self.square.sqrt() + epsilon)
+        moves = self.rate * self.mean / (self.square.sqrt() + self.epsilon)
         for weight, move in zip(self.weights, moves.split(self.sizes), strict=True):
             weight.sub_(move.view_as(weight).to(weight.device))
 
@@ -144,7 +144,9 @@ class Update:
         loss.backward()
         self.reached = [parameter for parameter in self.parameters if parameter.grad is not None]
         with torch.no_grad():
-            flat = torch.cat([self._values(one).to(self.usual).flatten() for one in self.parameters])
+            flat = torch.cat(
+                [self._values(one).to(self.usual).flatten() for one in self.parameters]
+            )
             norm = torch.linalg.vector_norm(flat)
             report, limited = torch.stack([loss.to(norm).view(()), norm]), self._limited(norm)
             if self.adam:

@@ -10,6 +10,7 @@ from torch.nn import functional
 from spenlib.checks import autocasting, check_choice, check_count, check_fits, check_positive
 from spenlib.continuous.domains import Region, region_for
 from spenlib.continuous.landscape import ClosedFormEnergy, Landscape
+from spenlib.products import dense
 from spenlib.randomness import layer, normal, uniform
 from spenlib.units import Placed
 
@@ -162,14 +163,14 @@ class _TwoLayerEnergy(_BuiltIn):
 
         def layers(y: Tensor) -> tuple[Tensor, Tensor]:
             first = torch.baddbmm(bias, y, weight)
-            return first, functional.linear(activate(first), second, second_bias)
+            return first, dense(activate(first), second, second_bias)
 
         def energy(y: Tensor) -> Tensor:
             return activate(layers(y)[1]) @ output
 
         def gradient(y: Tensor) -> Tensor:
             first, top = layers(y)
-            return torch.bmm(functional.linear(slope_of(top), folded) * slope_of(first), back)
+            return torch.bmm(dense(slope_of(top), folded) * slope_of(first), back)
 
         return Landscape(energy, gradient)
 
