@@ -11,8 +11,8 @@ import pandas as pd
 import torch
 
 from benchmarks import end_to_end, harness, hmc, scaling, structures
-from spenlib.experiments import records
-from spenlib.experiments.parameters import unknown
+from notebooks.support import records
+from notebooks.support.parameters import unknown
 
 # "small" and "large" are the shapes that were profiled. The others check the ratios.
 CASES: dict[str, tuple[Callable[..., harness.Case], str, dict[str, tuple[Any, ...]]]] = {

@@ -11,13 +11,13 @@ import torch
 
 import spenlib as sl
 from benchmarks.harness import Work, alternate, peak_megabytes, seconds
-from spenlib.experiments import tables
+from notebooks.support import tables
 from spenlib.randomness import seeded
 
 Row = dict[str, object]
 USUAL = {"batch": 512, "k": 8, "steps": 10}
 MATCHING = "import torch, spenlib as sl; sl.Matching().argmax(torch.rand(10, 10, 10))"
-FIT = "from spenlib.experiments import {0}; {0}.fit({1})"
+FIT = "from {0} import fit; fit({1})"
 
 
 def _spen(training: bool, batch: int, k: int, steps: int) -> Work:
@@ -63,9 +63,9 @@ def cold_starts() -> Iterator[Row]:
         "import spenlib": "import spenlib",
         "one matching, first ever": MATCHING,
         "one matching, later": MATCHING,
-        "fit E2E": FIT.format("clusters", "'E2E'"),
-        "fit SMLE": FIT.format("clusters", "'SMLE'"),
-        "fit a sorter, d = 100": FIT.format("sorting", "'σ = 1', d=100"),
+        "fit E2E": FIT.format("spenlib.experiments.clusters", "'E2E'"),
+        "fit SMLE": FIT.format("spenlib.experiments.clusters", "'SMLE'"),
+        "fit a sorter, d = 100": FIT.format("notebooks.support.sorting", "'σ = 1', d=100"),
     }
     with tempfile.TemporaryDirectory() as cache:
         for name, code in programs.items():

@@ -48,11 +48,11 @@ import itertools
 import torch
 
 import spenlib as sl
+from notebooks.support import sorting, tuning
+from notebooks.support.chapter import Chapter
+from notebooks.support.records import summary
 from spenlib import plots
 from spenlib.datasets import load_digits
-from spenlib.experiments import sorting
-from spenlib.experiments.chapter import Chapter
-from spenlib.experiments.records import best_settings, summary
 from spenlib.experiments.sweeps import grid
 from spenlib.randomness import perceptron, seeded
 
@@ -162,11 +162,9 @@ def compete(**options):
 entries = grid(task=["hidden direction", "digits"], method=["noisy draws", "K score sets"])
 entries += grid(task="digits", method="relaxed SPEN")
 candidates = grid(learning_rate=[0.003, 0.01, 0.03], relax=[0.0, 0.2], k=k, steps=steps, seed=100)
-chapter.run(
-    "diverse_discrete_tuning", compete, [a | b for a in entries for b in candidates if tune]
-)
-tuned = best_settings(
-    chapter.recorded("diverse_discrete_tuning"), ["task", "method"], ["learning_rate", "relax"]
+trials = [a | b for a in entries for b in candidates if tune]
+tuned = tuning.tune(
+    chapter, "diverse_discrete", compete, trials, ["task", "method"], ["learning_rate", "relax"]
 )
 settings = [run for choice in tuned for run in grid(**choice, k=k, steps=steps, seed=chapter.seeds)]
 live = chapter.run("diverse_discrete", compete, settings)

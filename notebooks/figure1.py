@@ -73,9 +73,10 @@ columns = 4
 import torch
 
 import spenlib as sl
+from notebooks.support import landscapes
+from notebooks.support.chapter import Chapter
 from spenlib import plots
 from spenlib.experiments import clusters
-from spenlib.experiments.chapter import Chapter
 
 chapter = Chapter("figure1", globals())
 
@@ -126,7 +127,7 @@ for name, energy in energies.items():
 
 # %% mystnb={"figure": {"caption": "The paper's Figure 1: energies fitted by SMLE, on test inputs. Yellow is high energy, dark blue is low, and the targets are red.", "name": "figure-1"}, "image": {"alt": "Two rows of heat maps, GMM above and MLP below. Each has two dark basins that hold the two clusters of red targets."}} tags=["hide-input"]
 x_test, y_test = (part[:1000] for part in clusters.held_out("test", device))
-plots.energy_panels(models, x_test[:columns], y_test[:columns])
+plots.energy_panels(models, x_test[:columns], y_test[:columns], extent=(0, 1, 0, 1))
 
 # %% [markdown]
 # In the plane, $Z_x$ is a sum over a grid. That gives the exact likelihood, to compare with the
@@ -141,8 +142,8 @@ def true_energy(x, y):
 
 fits, two_minima = {}, {}
 for name, energy in {"truth": true_energy, **energies}.items():
-    fits[name] = clusters.log_likelihood(energy, x_test[:200], y_test[:200])
-    two_minima[name] = (clusters.count_minima(energy, x_test[:200]) == 2).float().mean()
+    fits[name] = landscapes.log_likelihood(energy, x_test[:200], y_test[:200])
+    two_minima[name] = (landscapes.count_minima(energy, x_test[:200]) == 2).float().mean()
     print(f"{name:>5}: log likelihood {fits[name]:.2f}, two minima for {two_minima[name]:.0%}")
 
 # %% tags=["hide-input"]

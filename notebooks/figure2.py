@@ -46,9 +46,9 @@ columns = 4
 import torch
 
 import spenlib as sl
+from notebooks.support.chapter import Chapter
 from spenlib import plots
 from spenlib.experiments import clusters
-from spenlib.experiments.chapter import Chapter
 
 chapter = Chapter("figure2", globals())
 
@@ -71,7 +71,9 @@ for name, energy in energies.items():
     print(f"{name}: Oracle-{k} cost {costs[name]:.4f}")
 
 # %% mystnb={"figure": {"caption": "The paper's Figure 2: energies trained on the Oracle-K cost, on test inputs. Black lines are the optimizer's trajectories, and black dots its predictions.", "name": "figure-2"}, "image": {"alt": "Two rows of heat maps, GMM above and MLP below. Black paths run from scattered starts and end spread over the two clusters of red targets."}} tags=["hide-input"]
-plots.energy_panels(models, x_test[:columns], y_test[:columns], trajectories=True)
+plots.energy_panels(
+    models, x_test[:columns], y_test[:columns], trajectories=True, extent=(0, 1, 0, 1)
+)
 
 # %% tags=["hide-input"]
 for name, model in models.items():

@@ -46,10 +46,10 @@ import pandas as pd
 import torch
 
 import spenlib as sl
+from notebooks.support import neighbours, tuning
+from notebooks.support.chapter import Chapter
+from notebooks.support.records import summary
 from spenlib import plots
-from spenlib.experiments import neighbours
-from spenlib.experiments.chapter import Chapter
-from spenlib.experiments.records import best_settings, summary
 from spenlib.experiments.sweeps import grid
 
 chapter = Chapter("knn", globals())
@@ -86,9 +86,10 @@ trials = grid(
     seed=seed,
     **source(datasets[-1]),
 )
-chapter.run("knn_tuning", neighbours.trial, trials if tuning_steps else [])
-tuning = chapter.recorded("knn_tuning")
-tuned = best_settings(tuning.assign(error=-tuning.accuracy), ["method"], ["scale"], "error")
+trials = trials if tuning_steps else []
+tuned = tuning.tune(
+    chapter, "knn", neighbours.trial, trials, ["method"], ["scale"], value="accuracy", maximise=True
+)
 settings = []
 for data, count, longer, repeats in zip(datasets, steps, long_steps, long_seeds, strict=True):
     shared = {"steps": count, "k": 5, **source(data)}

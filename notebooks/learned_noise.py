@@ -28,10 +28,10 @@ import seaborn as sns
 import torch
 
 import spenlib as sl
-from spenlib import plots
+from notebooks.support import figures, tuning
+from notebooks.support.chapter import Chapter
+from notebooks.support.records import interval
 from spenlib.datasets import load_digits
-from spenlib.experiments.chapter import Chapter
-from spenlib.experiments.records import best_settings, interval
 from spenlib.experiments.sweeps import grid
 from spenlib.randomness import layer, seeded
 
@@ -121,8 +121,8 @@ trials = grid(**shared, method="tuned σ", knob=[0.01, 0.1, 1.0, 10.0, 100.0], s
 trials += grid(
     **shared, method="learned σ", knob=[1e-4, 1e-3, 0.01, 0.1, 1.0], seed=range(100, 105)
 )
-chapter.run("learned_noise_tuning", classify, trials if tune else [])
-tuned = best_settings(chapter.recorded("learned_noise_tuning"), ["task", "method"], ["knob"])
+trials = trials if tune else []
+tuned = tuning.tune(chapter, "learned_noise", classify, trials, ["task", "method"], ["knob"])
 
 settings = grid(**shared, method="σ = 0", knob=0.0, seed=chapter.seeds)
 settings += grid(**shared, method="σ = 1", knob=1.0, seed=chapter.seeds)
@@ -139,7 +139,7 @@ sns.pointplot(
     dodge=0.6,
     linestyle="none",
     markers=["o", "s", "^", "D"],
-    errorbar=plots.interval95,
+    errorbar=figures.interval95,
 )
 sns.stripplot(live, **axes, dodge=True, size=3, jitter=False, legend=False)
 panel.set(ylabel="test accuracy (%)")

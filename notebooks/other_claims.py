@@ -19,10 +19,11 @@ import seaborn as sns
 import torch
 
 import spenlib as sl
+from notebooks.support import landscapes, tuning
+from notebooks.support.chapter import Chapter
+from notebooks.support.parameters import unknown
+from notebooks.support.records import interval, summary
 from spenlib.experiments import clusters
-from spenlib.experiments.chapter import Chapter
-from spenlib.experiments.parameters import unknown
-from spenlib.experiments.records import best_settings, interval, summary
 from spenlib.experiments.sweeps import grid
 from spenlib.randomness import seeded
 
@@ -30,32 +31,21 @@ chapter = Chapter("other_claims", globals())
 
 
 # %% tags=["hide-cell", "nbval-ignore-output"]
-def named(*records):
-    rows = pd.concat(map(chapter.recorded, records), ignore_index=True)
-    relu = rows.activation.map({"relu": ", ReLU"}).fillna("").where(rows.method == "E2E", "")
-    return rows.assign(variant=rows.method + ", " + rows.energy + relu)
+def tuned(name, cells, count):
+    draws, keys = tuning.draw(cells, count), list(cells[0])
+    finalists = 3 if count else 0
+    return tuning.tune(
+        chapter, name, clusters.tuning_trial, draws, keys, tuning.KNOBS, finalists=finalists
+    )
 
 
+main_cells = grid(method=["SMLE", "E2E"], energy=["GMM", "MLP"])
 cells = grid(method="E2E", energy="concatenation", activation="softplus")
 cells += grid(method="E2E", energy="MLP", activation="relu")
-draws = [
-    cell | clusters.random_setting(draw) | {"seed": 100}
-    for cell in cells
-    for draw in range(tuning_draws)
-]
-knobs = ["learning_rate", "step_size", "sharpness"]
-if tuning_draws:
-    tried = chapter.run("other_claims_tuning", clusters.tuning_trial, draws)
-    leaders = best_settings(tried, list(cells[0]), knobs, top=3)
-    repeats = [run for leader in leaders for run in grid(**leader, seed=range(101, 104))]
-    chapter.run("other_claims_finalists", clusters.tuning_trial, repeats)
-tuning = named("table1_tuning", "other_claims_tuning")
-finalists = named("table1_finalists", "other_claims_finalists")
-recipes = {
-    recipe.pop("variant"): recipe
-    for recipe in best_settings(finalists, ["variant", "method", "energy"], knobs)
-}
-recipes["E2E, MLP, ReLU"]["activation"] = "relu"
+recipes = {}
+for recipe in tuned("table1", main_cells, 0) + tuned("other_claims", cells, tuning_draws):
+    relu = ", ReLU" if recipe.get("activation") == "relu" else ""
+    recipes[f"{recipe['method']}, {recipe['energy']}{relu}"] = recipe
 recipes["SMLE, MLP, flat start"] = recipes["SMLE, MLP"] | {"sharpness": 0.5, "learning_rate": 1e-3}
 for variant in set(variants) - {"all", *recipes}:
     raise unknown("variant", variant, recipes)
@@ -65,7 +55,7 @@ def measure(variant, device, **recipe):
     model, _ = clusters.fit(device=device, **recipe)
     x, y = (part[:1000] for part in clusters.held_out("test", device))
     modes, predictions = clusters.MIXTURE.means(x), model(x, generator=seeded(0))
-    single = clusters.count_minima(model.energy, x) == 1
+    single = landscapes.count_minima(model.energy, x) == 1
     # A set is bimodal if each mode has a prediction nearer to it than to the midpoint.
     nearest = torch.cdist(predictions, torch.cat([modes, modes.mean(1, True)], 1)).argmin(-1)
     bimodal = (nearest == 0).any(1) & (nearest == 1).any(1)
@@ -153,7 +143,8 @@ summary(fitted.melt("variant", ways, "predictor"), "value", "predictor", "varian
 # of Table 1 gave every cell the same draws, so it answers that directly.
 
 # %% mystnb={"figure": {"caption": "The share of random settings whose validation cost is within a given factor of the best for the same method and energy. Higher is easier to tune."}, "image": {"alt": "Four rising step curves, one for each cell of Table 1, of share of settings against cost relative to the best."}} tags=["hide-input"]
-main = tuning[tuning.variant.isin(["SMLE, GMM", "SMLE, MLP", "E2E, GMM", "E2E, MLP"])]
+main = chapter.recorded("table1_tuning")
+main = main.assign(variant=main.method + ", " + main.energy)
 main = main.assign(relative=main.validation / main.groupby("variant").validation.transform("min"))
 figure, panel = plt.subplots()
 for (variant, rows), style in zip(main.groupby("variant"), ["-", "--", "-.", ":"], strict=True):
@@ -199,8 +190,8 @@ for name, energy in energies.items():
     learner = sl.StochasticMLE(energy, chains, domain=sl.Box(), warmup=5).to(device)
     data = x, y, torch.arange(256, device=device)
     sl.train(learner, data, steps=250, batch_size=32, learning_rate=0.02, generator=generator)
-    minima[name] = clusters.count_minima(energy, x[:1]).item()
-    fit = clusters.log_likelihood(energy, x, y)
+    minima[name] = landscapes.count_minima(energy, x[:1]).item()
+    fit = landscapes.log_likelihood(energy, x, y)
     print(f"{name:>15}: log likelihood {fit:.2f}, minima {minima[name]}")
 
 # %% tags=["hide-input"]

@@ -27,9 +27,9 @@ import torch
 from sklearn.calibration import calibration_curve
 
 import spenlib as sl
-from spenlib.experiments import tables
-from spenlib.experiments.chapter import Chapter
-from spenlib.experiments.records import interval
+from notebooks.support import tables
+from notebooks.support.chapter import Chapter
+from notebooks.support.records import interval
 from spenlib.experiments.sweeps import grid
 
 chapter = Chapter("own_data", globals())

@@ -50,9 +50,9 @@ from pathlib import Path
 
 import matplotlib.pyplot as plt
 
-from spenlib.experiments import paths
-from spenlib.experiments.chapter import Chapter
-from spenlib.experiments.records import interval
+from notebooks.support import paths
+from notebooks.support.chapter import Chapter
+from notebooks.support.records import interval
 from spenlib.experiments.sweeps import grid
 
 chapter = Chapter("pedestrians", globals())

@@ -38,9 +38,9 @@ import matplotlib.pyplot as plt
 import torch
 
 import spenlib as sl
+from notebooks.support.chapter import Chapter
+from notebooks.support.floors import for_test_inputs
 from spenlib.datasets import ConditionalMixture
-from spenlib.experiments import clusters
-from spenlib.experiments.chapter import Chapter
 from spenlib.experiments.sweeps import grid
 
 chapter = Chapter("problem", globals())
@@ -88,7 +88,7 @@ plt.show()
 
 # %% tags=["nbval-ignore-output"]
 def both_floors(k, device):
-    return clusters.floors(k)
+    return for_test_inputs(k)
 
 
 live = chapter.run("floors", both_floors, grid(k=ks))

@@ -57,10 +57,10 @@ import seaborn as sns
 import torch
 
 import spenlib as sl
-from spenlib import plots
+from notebooks.support import figures, tuning
+from notebooks.support.chapter import Chapter
+from notebooks.support.records import interval
 from spenlib.experiments import clusters
-from spenlib.experiments.chapter import Chapter
-from spenlib.experiments.records import best_settings, interval
 from spenlib.experiments.sweeps import grid
 from spenlib.randomness import seeded
 
@@ -103,10 +103,10 @@ for design in designs:
     trials += grid(
         **design, learning_rate=[0.01, 0.03], step_size=step_size, sharpness=16.0, seed=100
     )
-chapter.run("floor_tuning", clusters.tuning_trial, trials if tune else [])
+tuned = tuning.tune(chapter, "floor", clusters.tuning_trial, trials if tune else [], keys, knobs)
 
 settings = []
-for choice in best_settings(chapter.recorded("floor_tuning"), keys, knobs):
+for choice in tuned:
     if choice["predictor"] in predictors:
         every_k = choice["predictor"] == "descent" and choice["starts"] != "whole cells"
         for k in ks if every_k else [8]:
@@ -145,7 +145,7 @@ if len(curves):
         style="design",
         markers=True,
         dashes=False,
-        errorbar=plots.interval95,
+        errorbar=figures.interval95,
         ax=panel,
     )
 panel.set(xscale="log", yscale="log", xlabel="number of predictions, K", ylabel="Oracle-K cost")

@@ -31,10 +31,9 @@ import seaborn as sns
 import torch
 
 import spenlib as sl
-from spenlib import plots
-from spenlib.experiments import sorting
-from spenlib.experiments.chapter import Chapter
-from spenlib.experiments.records import best_settings, interval, summary
+from notebooks.support import figures, sorting, tuning
+from notebooks.support.chapter import Chapter
+from notebooks.support.records import interval, summary
 from spenlib.experiments.sweeps import grid
 from spenlib.randomness import perceptron, seeded
 
@@ -86,9 +85,15 @@ trials = grid(
     split="validation",
     seed=[100, 101],
 )
-chapter.run("sorting_tuning", sorting.trial, trials if tune else [])
-tuned = best_settings(
-    chapter.recorded("sorting_tuning"), ["method"], ["learning_rate"], "positions_wrong"
+trials = trials if tune else []
+tuned = tuning.tune(
+    chapter,
+    "sorting",
+    sorting.trial,
+    trials,
+    ["method"],
+    ["learning_rate"],
+    value="positions_wrong",
 )
 
 settings = grid(protocol="authors", method=methods, d=sizes, seed=chapter.seeds)
@@ -126,7 +131,7 @@ for row, (column, tested) in zip(axes, ranges.items(), strict=True):
             hue="method",
             style="method",
             markers=True,
-            errorbar=plots.interval95,
+            errorbar=figures.interval95,
             err_kws={"alpha": 0.1},
             legend=panel is axes[0, 1],
             ax=panel,

@@ -31,8 +31,8 @@ import seaborn as sns
 import torch
 
 import spenlib as sl
-from spenlib.experiments.chapter import Chapter
-from spenlib.experiments.records import RECORDED
+from notebooks.support.chapter import Chapter
+from notebooks.support.records import RECORDED
 
 chapter = Chapter("speed", globals())
 titles = {"end_to_end": "training step", "hmc": "HMC", "matching": "matching", "top_k": "top-k"}

@@ -25,24 +25,20 @@ import matplotlib.pyplot as plt
 import pandas as pd
 import seaborn as sns
 
-from spenlib import plots
+from notebooks.support import figures, tuning
+from notebooks.support.chapter import Chapter
+from notebooks.support.records import interval
 from spenlib.experiments import clusters
-from spenlib.experiments.chapter import Chapter
-from spenlib.experiments.records import best_settings, interval
 from spenlib.experiments.sweeps import grid
 
 chapter = Chapter("table1", globals())
 
 # %% tags=["nbval-ignore-output", "hide-input"]
-cells = grid(method=["SMLE", "E2E"], energy=["GMM", "MLP"], seed=100)
-draws = [cell | clusters.random_setting(draw) for cell in cells for draw in range(tuning_draws)]
-chapter.run("table1_tuning", clusters.tuning_trial, draws)
-tuning = chapter.recorded("table1_tuning")
-keys, knobs = ["method", "energy"], ["learning_rate", "step_size", "sharpness"]
-leaders = best_settings(tuning, keys, knobs, top=finalists)
-repeats = [run for leader in leaders for run in grid(**leader, seed=range(101, 104))]
-chapter.run("table1_finalists", clusters.tuning_trial, repeats)
-tuned = best_settings(chapter.recorded("table1_finalists"), keys, knobs)
+keys = ["method", "energy"]
+draws = tuning.draw(grid(method=["SMLE", "E2E"], energy=["GMM", "MLP"]), tuning_draws)
+tuned = tuning.tune(
+    chapter, "table1", clusters.tuning_trial, draws, keys, tuning.KNOBS, finalists=finalists
+)
 pd.DataFrame(tuned).set_index(keys)
 
 # %% [markdown]
@@ -74,7 +70,7 @@ figure, panel = plt.subplots()
 sns.stripplot(recorded, x="cost", y="cell", alpha=0.6, jitter=False, ax=panel)
 panel.scatter([], [], c="C0", label="our seeds")
 panel.scatter(paper.values(), paper.keys(), marker="D", c="C1", label="paper")
-plots.floor_lines(panel, floors)
+figures.floor_lines(panel, floors)
 ticks = [0.002, 0.005, 0.01, 0.02, 0.04]
 panel.set(xscale="log", xlabel="Oracle-8 cost", ylabel="training and energy")
 panel.set_xticks(ticks, labels=ticks)
@@ -88,7 +84,7 @@ cost = live.groupby("method").cost
 chapter.claim("end-to-end training beats SMLE.", cost.max()["E2E"] < cost.min()["SMLE"])
 means = recorded.groupby("cell").cost.mean()
 chapter.glue(
-    draws=len(tuning) / 4,
+    draws=len(chapter.recorded("table1_tuning")) / 4,
     excess=means["E2E, MLP"] / floors["independent draws"] - 1,
 )
 

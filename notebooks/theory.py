@@ -33,7 +33,7 @@ import seaborn as sns
 import torch
 
 import spenlib as sl
-from spenlib.experiments.chapter import Chapter
+from notebooks.support.chapter import Chapter
 from spenlib.randomness import gumbel, seeded
 
 chapter = Chapter("theory", globals())

@@ -1,84 +1,87 @@
-"""The book's figures, in one colour-blind-safe style. Needs the `book` extra."""
+"""Pictures of energies and of sets of images. Drawing needs the `plot` extra."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
-import matplotlib.pyplot as plt
 import numpy as np
-import pandas as pd
-import seaborn as sns
 import torch
-from matplotlib.axes import Axes
 from torch import Tensor
 
 from spenlib.continuous.spen import RandomizedSPEN
-from spenlib.experiments.clusters import square
-from spenlib.experiments.records import half_width
 from spenlib.randomness import seeded
 
-
-def use_style() -> None:
-    """Set the style of every later figure and table."""
-    settings = {
-        "figure.figsize": (7, 3.4),
-        "figure.dpi": 110,
-        "figure.constrained_layout.use": True,
-        "axes.spines.top": False,
-        "axes.spines.right": False,
-        "legend.frameon": False,
-        "image.cmap": "viridis",
-    }
-    sns.set_theme("paper", "ticks", "colorblind", "DejaVu Sans", font_scale=1.1, rc=settings)
-    pd.set_option("display.max_colwidth", None, "display.width", 200, "display.max_columns", None)
+_CELLS = 100  # along each side of a panel, which is about 200 pixels wide
 
 
-def interval95(values: pd.Series) -> tuple[float, float]:
-    """The error bar of every figure: the 95% Student interval for the mean."""
-    values = pd.Series(values)
-    return values.mean() - half_width(values), values.mean() + half_width(values)
+def _subplots(rows: int, columns: int, **options: Any) -> tuple[Any, np.ndarray]:
+    try:
+        import matplotlib.pyplot as plt
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            "spenlib.plots needs matplotlib, which is in the `plot` extra: "
+            'run `pip install ".[plot]"` in a clone, or `pip install matplotlib`'
+        ) from error
+    return plt.subplots(rows, columns, squeeze=False, layout="constrained", **options)
 
 
 @torch.no_grad()
 def energy_panels(
-    models: Mapping[str, RandomizedSPEN], x: Tensor, y: Tensor, *, trajectories: bool = False
+    models: Mapping[str, RandomizedSPEN],
+    x: Tensor,
+    y: Tensor,
+    *,
+    trajectories: bool = False,
+    extent: tuple[float, float, float, float] | None = None,
 ) -> None:
-    """Draw energies on the unit square: a row for each model and a column for each input."""
+    """Draw energies of two outputs: a row for each model and a column for each input.
+
+    Args:
+        models: The models, by name.
+        x: A few inputs, (B, ...).
+        y: Their targets, (B, 2) or (B, M, 2).
+        trajectories: Whether to draw each descent from its start.
+        extent: The left, right, bottom and top. By default it holds the targets and descents.
+    """
+    if y.ndim not in (2, 3) or y.shape[-1] != 2 or len(y) != len(x):
+        raise ValueError(f"y must have shape ({len(x)}, 2) or ({len(x)}, M, 2), got {(*y.shape,)}")
     size = (2 * len(x) + 0.8, 2 * len(models) + 0.3)
-    figure, axes = plt.subplots(len(models), len(x), figsize=size, sharex=True, sharey=True)
-    for row, (name, model) in zip(np.reshape(axes, (-1, len(x))), models.items(), strict=True):
-        energies = model.energy(x, square(100, x.device).expand(len(x), -1, -1)).cpu()
-        energies = energies - energies.amin(1, keepdim=True)
-        paths = model(x, generator=seeded(1), trajectory=True).cpu()
+    figure, axes = _subplots(len(models), len(x), figsize=size, sharex=True, sharey=True)
+    targets = y.cpu().double().view(len(y), -1, 2)
+    descents = [m(x, generator=seeded(1), trajectory=True).cpu().double() for m in models.values()]
+    if extent is None:
+        points = torch.cat([part.reshape(-1, 2) for part in (targets, *descents)])
+        extent = tuple(torch.stack(points.aminmax(dim=0), 1).flatten().tolist())
+    low, high = torch.tensor(extent, dtype=torch.float64).view(2, 2).T
+    centres = (torch.arange(_CELLS) + 0.5) / _CELLS
+    cells = (low + (high - low) * torch.cartesian_prod(centres, centres).flip(1)).to(y)
+    for row, (name, model), paths in zip(axes, models.items(), descents, strict=True):
+        features = x if model.encoder is None else model.encoder(x)
+        energies = model.energy(features, cells.expand(len(x), -1, -1)).cpu().double()
+        energies = (energies - energies.amin(1, keepdim=True)).view(-1, _CELLS, _CELLS)
         # The colours stop short of the steep corners, so that the basins show.
         top = float(energies.quantile(0.5))
         for column, panel in enumerate(row):
-            image = panel.imshow(
-                energies[column].view(100, 100), origin="lower", extent=(0, 1, 0, 1), vmax=top
-            )
-            panel.scatter(*y[column].T.cpu(), s=12, c="red", edgecolors="white", linewidths=0.4)
+            image = panel.imshow(energies[column].numpy(), origin="lower", extent=extent, vmax=top)
+            panel.scatter(*targets[column].T, s=12, c="red", edgecolors="white", linewidths=0.4)
             if trajectories:
                 path = paths[:, column]
                 panel.plot(path[..., 0], path[..., 1], c="white", lw=1.9, alpha=0.6)
                 panel.plot(path[..., 0], path[..., 1], c="black", lw=1)
                 panel.scatter(*path[-1].T, s=22, c="black", edgecolors="white", zorder=3)
-            panel.set(xlim=(0, 1), ylim=(0, 1), xticks=(0, 0.5, 1), yticks=(0, 0.5, 1))
+            panel.set(xlim=extent[:2], ylim=extent[2:], aspect="auto", box_aspect=1)
+            panel.locator_params(nbins=2)
             panel.set(xlabel="$y_1$", ylabel=f"{name}\n$y_2$")
             panel.set_title(f"input {column + 1}" if panel.get_subplotspec().is_first_row() else "")
             panel.label_outer()
         figure.colorbar(image, ax=row, label="energy above minimum", extend="max", pad=0.02)
 
 
-def floor_lines(panel: Axes, floors: Mapping[str, float]) -> None:
-    """Mark the two floors on a horizontal cost axis."""
-    for name, style in [("best points", "-"), ("independent draws", "--")]:
-        panel.axvline(floors[name], c="0.35", ls=style, lw=1, label=f"floor: {name}")
-
-
 def image_rows(images: Tensor, titles: Sequence[str], boxed: Tensor | None = None) -> None:
     """Draw images (rows, columns, H, W) under column titles, framing those marked in `boxed`."""
     rows, columns = images.shape[:2]
-    _, axes = plt.subplots(rows, columns, figsize=(0.8 * columns, 0.8 * rows + 0.4), squeeze=False)
+    _, axes = _subplots(rows, columns, figsize=(0.8 * columns, 0.8 * rows + 0.4))
     for (row, column), panel in np.ndenumerate(axes):
-        panel.imshow(images[row, column].cpu(), cmap="gray_r", vmin=0, vmax=1)
+        panel.imshow(images[row, column].float().numpy(force=True), cmap="gray_r", vmin=0, vmax=1)
         panel.set(xticks=[], yticks=[])
         panel.set_title(titles[column] if row == 0 else "", fontsize=8)
         marked = boxed is not None and bool(boxed[row, column])

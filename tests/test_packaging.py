@@ -1,5 +1,6 @@
 """Installs into new environments, which borrow this one's dependencies to need no network."""
 
+import ast
 import re
 import shutil
 import subprocess
@@ -21,18 +22,45 @@ BOOK_TOOLS = {
     "seaborn",
     "nbformat",
     "myst_nb",
+    "pydantic",
+    "yaml",
+    "distributed",
+    "notebooks",
+    "tools",
+    "benchmarks",
 }
 EXAMPLES = "\n".join(
     re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S)
 )
-TABLE_1 = f"""
+# A None in sys.modules makes an import fail, as if the package were not installed.
+HIDE_BOOK_TOOLS = f"import sys; sys.modules.update(dict.fromkeys({BOOK_TOOLS}))\n"
+EVERY_MODULE = """
+import importlib, pkgutil, spenlib, torch
+for module in pkgutil.walk_packages(spenlib.__path__, "spenlib."):
+    importlib.import_module(module.name)
+try:
+    spenlib.plots.image_rows(torch.zeros(1, 1, 2, 2), ["title"])
+    sys.exit("matplotlib was not hidden")
+except ImportError as error:
+    assert "`plot` extra" in str(error), error
+"""
+# A module may import from its own part and from lower layers. All else in spenlib/ is layer 0.
+LAYERS = [
+    {"continuous", "discrete", "datasets"},
+    {"baselines", "tabular"},
+    {"estimator", "estimators", "plots"},
+    {"__init__"},
+    {"experiments"},
+    {"notebooks"},
+    {"tools", "benchmarks"},
+]
+TABLE_1 = """
 import sys, spenlib
 from spenlib.experiments import clusters
 assert spenlib.__file__.startswith(sys.prefix), spenlib.__file__
 for method in ("E2E", "SMLE"):
     for energy in ("GMM", "MLP"):
         assert clusters.tuning_trial(method=method, energy=energy, steps=20)["validation"] < 0.1
-assert not {BOOK_TOOLS} & sys.modules.keys()
 """
 
 
@@ -59,14 +87,15 @@ def install_and_run(source, script, folder):
     python = str(Path(paths["scripts"], "python"))
     options = "--no-index", "--no-deps", "--no-build-isolation", "--ignore-installed"
     run(python, "-I", "-m", "pip", "install", *options, source, cwd=folder)
-    run(python, "-I", "-c", script, cwd=folder)
+    run(python, "-I", "-c", HIDE_BOOK_TOOLS + script, cwd=folder)
 
 
-def test_the_wheel_is_lean_and_runs_the_readme(checkout, tmp_path):
+def test_the_wheel_is_lean_imports_whole_and_runs_the_readme(checkout, tmp_path):
     run(sys.executable, "-m", "hatchling", "build", "-t", "wheel", cwd=checkout)
     (wheel,) = (checkout / "dist").iterdir()
     with zipfile.ZipFile(wheel) as archive:
         assert "spenlib/py.typed" in archive.namelist()
+        assert all(name.startswith("spenlib") for name in archive.namelist())
         (metadata,) = (
             archive.read(n).decode() for n in archive.namelist() if n.endswith("METADATA")
         )
@@ -75,7 +104,7 @@ def test_the_wheel_is_lean_and_runs_the_readme(checkout, tmp_path):
     assert "torch" in required
     assert not required & BOOK_TOOLS
     assert "SetRegressor" in EXAMPLES
-    install_and_run(str(wheel), EXAMPLES + TABLE_1, tmp_path / "new env")
+    install_and_run(str(wheel), EXAMPLES + EVERY_MODULE + TABLE_1, tmp_path / "new env")
 
 
 def test_an_install_from_git_trains_table_1(checkout, tmp_path):
@@ -84,3 +113,31 @@ def test_an_install_from_git_trains_table_1(checkout, tmp_path):
     identity = "-c", "user.name=test", "-c", "user.email=test@example.org", "-c", "commit.gpgsign=0"
     run("git", *identity, "commit", "-m", "Test", cwd=checkout)
     install_and_run(f"git+{checkout.as_uri()}", TABLE_1, tmp_path / "new env")
+
+
+def part_and_layer(module):
+    top, *rest = module.split(".")
+    part = top
+    if top == "spenlib":
+        part = rest[0] if rest and list(ROOT.glob(f"spenlib/{rest[0]}*")) else "__init__"
+    return part, next((n for n, layer in enumerate(LAYERS, 1) if part in layer), 0)
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_bytes())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_imports_point_one_way():
+    upward = []
+    for path in [*ROOT.glob("spenlib/**/*.py"), *ROOT.glob("notebooks/support/*.py")]:
+        module = ".".join(path.relative_to(ROOT).with_suffix("").parts)
+        part, layer = part_and_layer(module)
+        for name in imports(path):
+            other, height = part_and_layer(name)
+            if height and other != part and height >= layer:
+                upward.append(f"{module} imports {name}")
+    assert not upward

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import nbformat
 
-from spenlib.experiments.parameters import ROOT
-from spenlib.experiments.records import RECORDED
+from notebooks.support.parameters import ROOT
+from notebooks.support.records import RECORDED
 from spenlib.files import write_atomically
 from tools import book, notebooks
 from tools.arguments import parse

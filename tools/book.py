@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-from spenlib.experiments.parameters import ROOT
+from notebooks.support.parameters import ROOT
 
 
 def build(folder: Path, fresh: Iterable[Path] = ()) -> Path:

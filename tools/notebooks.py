@@ -10,8 +10,8 @@ import nbformat
 import papermill
 import yaml
 
+from notebooks.support.parameters import ROOT, convert, defaults, unknown
 from spenlib.checks import check_device
-from spenlib.experiments.parameters import ROOT, convert, defaults, unknown
 from spenlib.files import write_atomically
 
 NOTEBOOKS = ROOT / "notebooks"

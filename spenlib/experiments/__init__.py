@@ -1,1 +1,1 @@
-"""The recipes, floors and sweeps behind the book."""
+"""Sweeps, and the recipe of Table 1."""

@@ -9,9 +9,8 @@ from torch import Generator, Tensor, nn
 import spenlib as sl
 from spenlib.checks import check_choice, check_device
 from spenlib.datasets import ConditionalMixture
-from spenlib.experiments.floors import best_points_floor, independent_floor
 from spenlib.experiments.sweeps import Row
-from spenlib.randomness import seeded, uniform
+from spenlib.randomness import seeded
 
 MIXTURE = ConditionalMixture()
 ENERGIES = ("GMM", "MLP", "concatenation")
@@ -24,15 +23,6 @@ def held_out(split: str, device: str = "cpu") -> tuple[Tensor, Tensor]:
     inputs = 4000 if check_choice("split", split, ("validation", "test")) == "test" else 500
     x, y = MIXTURE.sample(inputs, generator=seeded(10**6 + inputs))
     return x.to(device), y.to(device)
-
-
-def floors(k: int = 8) -> Row:
-    """Return both floors for the test inputs."""
-    x, _ = held_out("test")
-    return {
-        "best points": best_points_floor(MIXTURE, x, k),
-        "independent draws": independent_floor(MIXTURE, x, k),
-    }
 
 
 def _energy(name: str, activation: str, sharpness: float, generator: Generator) -> nn.Module:
@@ -142,16 +132,6 @@ def trial(**options: Any) -> Row:
     return {"validation": history.validation[history.best_step], "cost": cost(model, *test)}
 
 
-def random_setting(draw: int) -> Row:
-    """Return one log-uniform draw of the three settings that both methods have."""
-    ranges = {"learning_rate": (1e-3, 0.3), "step_size": (1e-3, 1.0), "sharpness": (1.0, 16.0)}
-    units = uniform((3,), torch.empty(0), seeded(draw)).tolist()
-    return {
-        name: float(f"{low * (high / low) ** unit:.2g}")
-        for (name, (low, high)), unit in zip(ranges.items(), units, strict=True)
-    }
-
-
 def tuning_trial(**options: Any) -> Row:
     """Return the validation cost alone, which is infinite for a run that diverges."""
     try:
@@ -159,24 +139,3 @@ def tuning_trial(**options: Any) -> Row:
     except FloatingPointError:
         return {"validation": math.inf}
     return {"validation": history.validation.get(history.best_step, math.inf)}
-
-
-def square(points: int = 100, device: str | torch.device = "cpu") -> Tensor:
-    """Return the centres of a grid of cells on the unit square, (points², 2), x varying fastest."""
-    axis = (torch.arange(points, device=device) + 0.5) / points
-    return torch.cartesian_prod(axis, axis).flip(1)
-
-
-@torch.no_grad()
-def count_minima(energy: nn.Module, x: Tensor) -> Tensor:
-    """Count each input's local minima, as grid cells lower than all others within 0.1."""
-    values = energy(x, square(50, x.device).expand(len(x), -1, -1)).view(-1, 1, 50, 50)
-    return (values == -nn.functional.max_pool2d(-values, 11, 1, 5)).sum((1, 2, 3))
-
-
-@torch.no_grad()
-def log_likelihood(energy: nn.Module, x: Tensor, y: Tensor) -> float:
-    """Return the mean log density of targets, normalised by a sum over a grid on the square."""
-    cells = square(80, x.device).expand(len(x), -1, -1)
-    normaliser = (-energy(x, cells)).logsumexp(1) - math.log(cells.shape[1])
-    return float(-energy(x, y).mean() - normaliser.mean())

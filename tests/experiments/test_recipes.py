@@ -3,8 +3,8 @@ import torch
 from scipy import stats
 from sklearn.neighbors import KNeighborsClassifier
 
+from notebooks.support import neighbours, paths, sorting
 from spenlib.datasets import forking_paths, load_digits
-from spenlib.experiments import neighbours, paths, sorting
 from spenlib.randomness import seeded
 
 

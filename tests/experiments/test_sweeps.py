@@ -2,7 +2,8 @@ import pandas as pd
 import pytest
 import torch
 
-from spenlib.experiments import clusters, floors, records, sweeps
+from notebooks.support import floors, records
+from spenlib.experiments import clusters, sweeps
 from spenlib.experiments.sweeps import grid, sweep
 
 

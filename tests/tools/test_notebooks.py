@@ -6,9 +6,9 @@ import nbformat
 import pandas as pd
 import pytest
 
-from spenlib.experiments import parameters
-from spenlib.experiments.chapter import Chapter
-from spenlib.experiments.records import RECORDED
+from notebooks.support import parameters
+from notebooks.support.chapter import Chapter
+from notebooks.support.records import RECORDED
 from tools import __main__ as commands
 from tools import notebooks
 from tools.arguments import parse

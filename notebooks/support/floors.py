@@ -11,6 +11,7 @@ from torch.quasirandom import SobolEngine
 
 import spenlib as sl
 from spenlib.datasets import ConditionalMixture
+from spenlib.experiments.clusters import MIXTURE, held_out
 
 _QUANTILES = 8
 
@@ -75,3 +76,12 @@ def independent_floor(mixture: ConditionalMixture, x: Tensor, k: int = 8) -> flo
             adam.step()
         costs.append(float(expected_minimum(logits.detach().repeat(4).softmax(0), *fresh, k)))
     return sum(costs) / len(costs)
+
+
+def for_test_inputs(k: int = 8) -> dict[str, float]:
+    """Return both floors for the test inputs of Table 1."""
+    x, _ = held_out("test")
+    return {
+        "best points": best_points_floor(MIXTURE, x, k),
+        "independent draws": independent_floor(MIXTURE, x, k),
+    }

@@ -15,9 +15,8 @@ import joblib
 import myst_nb
 import pandas as pd
 
-from spenlib import plots
+from notebooks.support import figures, parameters, records
 from spenlib.checks import check_device
-from spenlib.experiments import parameters, records
 from spenlib.experiments.sweeps import Trial, sweep
 
 
@@ -50,7 +49,7 @@ class Chapter:
         # Trials that a notebook defines can use any of its code, so that code keys the cache too.
         code = joblib.hash([cell.source for cell in parameters.code_cells(name)])
         self.cache = Path(folder, code) if (folder := os.environ.get("SPENLIB_CACHE")) else None
-        plots.use_style()
+        figures.use_style()
 
     def run(self, name: str, trial: Trial, settings: Iterable[Mapping[str, Any]]) -> pd.DataFrame:
         """Run a sweep now. At full scale, its rows become the record called `name`."""

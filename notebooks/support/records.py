@@ -13,7 +13,7 @@ import psutil
 import torch
 from scipy import stats
 
-from spenlib.experiments.parameters import ROOT
+from notebooks.support.parameters import ROOT
 from spenlib.files import write_atomically
 
 RECORDED = ROOT / "book" / "results"
@@ -74,12 +74,3 @@ def summary(
         value, index, columns, aggfunc=lambda values: interval(values, digits), sort=False
     )
     return table.fillna("–")
-
-
-def best_settings(
-    rows: pd.DataFrame, by: list[str], settings: list[str], value: str = "validation", top: int = 1
-) -> list[dict[str, Any]]:
-    """Return, for each group of tuning runs, the `top` settings with the least mean `value`."""
-    means = rows.groupby(by + settings, sort=False, as_index=False)[value].mean()
-    best = means.sort_values(value, kind="stable").groupby(by).head(top).sort_index()
-    return best[by + settings].to_dict("records")

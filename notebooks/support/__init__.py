@@ -1,0 +1,1 @@
+"""What only the book needs: parameters, records, claims, tuning and the studies' recipes."""
