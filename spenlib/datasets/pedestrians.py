@@ -8,8 +8,10 @@ import numpy as np
 import torch
 from torch import Generator, Tensor
 
-from spenlib.checks import check_choice, check_count, check_fits
+from spenlib.checks import check_choice, check_count, check_fits, check_positive
 from spenlib.datasets.download import Folder, locate
+from spenlib.datasets.track_files import read_rows
+from spenlib.datasets.walks import Walks, find_walks
 from spenlib.randomness import normal, uniform
 
 OBSERVED, PREDICTED, NEIGHBOURS = 8, 12, 6
@@ -61,48 +63,36 @@ def _join(parts: list[Tracks]) -> Tracks:
     return Tracks(*(torch.cat(field) for field in zip(*parts, strict=True)))
 
 
-def _read_rows(path: Path) -> np.ndarray:
-    """Read lines of frame, pedestrian, x and y."""
-    try:
-        rows = np.loadtxt(path, encoding="utf-8-sig", ndmin=2)
-    except ValueError as error:
-        raise ValueError(
-            f"{path} is truncated or not four numbers a line (frame, pedestrian, x, y): "
-            f"{str(error).split(';')[0]}"
-        ) from None
-    if rows.shape[1] != 4 or not np.isfinite(rows).all():
-        raise ValueError(f"{path} must hold four finite numbers a line: frame, pedestrian, x, y")
-    if np.abs(rows[:, 2:]).max() > 1e4:
-        raise ValueError(f"{path} has positions over 10 km from the origin; subtract a local one")
-    keys, counts = np.unique(rows[:, :2], axis=0, return_counts=True)
-    if counts.max() > 1:
-        frame, walker = keys[counts.argmax()]
-        raise ValueError(f"{path} lists pedestrian {walker:g} twice in frame {frame:g}")
-    return rows
-
-
-def _windows(rows: np.ndarray, recording: int) -> Tracks:
-    """Cut out every even run of 20 frames that holds at least two complete pedestrians."""
-    frames, frame = np.unique(rows[:, 0], return_inverse=True)
-    walkers, walker = np.unique(rows[:, 1], return_inverse=True)
-    check_fits("a table of every pedestrian in every frame", 8 * len(frames) * len(walkers))
-    table = np.full((len(walkers), len(frames), 2), np.nan, np.float32)
-    table[walker, frame] = rows[:, 2:]
+def _windows(walks: Walks, recording: int) -> Tracks:
+    """Cut out every run of 20 time steps that holds at least two complete pedestrians."""
+    slots, slot = np.unique(walks.slot, return_inverse=True)
+    walkers, walker = np.unique(walks.walker, return_inverse=True)
+    check_fits("a table of every pedestrian in every frame", 8 * len(slots) * len(walkers))
+    table = np.full((len(walkers), len(slots), 2), np.nan, np.float32)
+    table[walker, slot] = walks.position
+    lag = np.zeros(len(walkers), np.float32)
+    lag[walker] = walks.lag
     seen, length = ~np.isnan(table[..., 0]), OBSERVED + PREDICTED
     paths, groups = [table[:0, :0].reshape(0, length, 2)], []
-    for first in range(len(frames) - length + 1):
+    for first in range(len(slots) - length + 1):
         complete = np.flatnonzero(seen[:, first : first + length].all(1))
-        spacing = np.diff(frames[first : first + length])
-        if len(complete) < 2 or spacing.max() > 1.5 * spacing.min():
+        if len(complete) < 2:
             continue
         # Who counts as a neighbour depends on the observed frames alone, never on the future.
         observed = np.flatnonzero(seen[:, first : first + OBSERVED].all(1))
         others = np.full((len(observed) + NEIGHBOURS, OBSERVED, 2), np.nan, np.float32)
         others[: len(observed)] = table[observed, first : first + OBSERVED]
+        # A neighbour on other frames is moved along its path, to the walker's own moments.
+        ahead = np.pad(lag[complete, None] - lag[observed], ((0, 0), (0, NEIGHBOURS)))
+        ahead = ahead[..., None, None]
+        moved = np.where(ahead, others + ahead * np.gradient(others, axis=1), others)
         paths.append(table[complete, first : first + length])
-        distance = np.square(paths[-1][:, None, OBSERVED - 1] - others[:, -1]).sum(-1)
-        distance[np.arange(len(complete)), np.searchsorted(observed, complete)] = -1
-        groups.append(others[distance.argsort(1, kind="stable")[:, 1 : NEIGHBOURS + 1]])
+        each = np.arange(len(complete))
+        distance = np.square(paths[-1][:, None, OBSERVED - 1] - moved[:, :, -1]).sum(-1)
+        distance[each, np.searchsorted(observed, complete)] = -1
+        groups.append(
+            moved[each[:, None], distance.argsort(1, kind="stable")[:, 1 : NEIGHBOURS + 1]]
+        )
     path = torch.from_numpy(np.concatenate(paths))
     near = torch.from_numpy(np.concatenate(groups or [path])).view(-1, NEIGHBOURS, OBSERVED, 2)
     past, future = path.split([OBSERVED, PREDICTED], 1)
@@ -110,9 +100,31 @@ def _windows(rows: np.ndarray, recording: int) -> Tracks:
     return Tracks(past, future, near.nan_to_num(), near[..., 0, 0].isfinite(), origin)
 
 
-def read_tracks(path: str | os.PathLike[str]) -> Tracks:
-    """Read one file with a line for each frame, pedestrian, x and y, separated by white space."""
-    tracks = _windows(_read_rows(Path(path)), 0)
+def read_tracks(
+    path: str | os.PathLike[str], *, unit: float | None = None, step: float | None = None
+) -> Tracks:
+    """Read a text file with a line for each frame, pedestrian, x and y.
+
+    White space, commas or semicolons may separate the values. A header such as ``id,frame,x,y``
+    gives the order, and lets other columns be present. Without one, the pedestrian may also come
+    before the frame. A track ends at a gap in its frames, or at a jump that no walker could make,
+    as when an id passes to someone else. Walkers need not be recorded on the same frames.
+
+    Args:
+        path: The file, in UTF-8.
+        unit: The metres in one unit of x and y: 0.01 for centimetres. By default it is what the
+            header says, as in ``x (cm)``, or else 1.
+        step: The frames in 0.4 s: 10 for video at 25 frames a second. By default it is the usual
+            distance between a pedestrian's frames.
+
+    Raises:
+        ValueError: With the line and the cause, if the file is damaged or ambiguous.
+    """
+    for name, value in (("unit", unit), ("step", step)):
+        if value is not None:
+            check_positive(name, value)
+    rows = read_rows(Path(path).expanduser())
+    tracks = _windows(find_walks(rows, OBSERVED + PREDICTED, unit, step), 0)
     if not len(tracks.past):
         raise ValueError(f"{path} has no 20 consecutive frames with two complete pedestrians")
     return tracks
@@ -132,14 +144,16 @@ def load_eth_ucy(scene: str, folder: Folder = None) -> tuple[Tracks, Tracks, Tra
     train, validation, test = [], [], []
     for index, (name, (tested, boundary, lines, sha256)) in enumerate(_FILES.items()):
         path = locate(folder, name, _SOURCE, sha256, "eth-ucy")
-        rows = _read_rows(path)
-        if len(rows) < lines:
-            raise ValueError(f"{path} is truncated: it has {len(rows)} of {lines} lines")
+        rows = read_rows(path)
+        if len(rows.line) < lines:
+            raise ValueError(f"{path} is truncated: it has {len(rows.line)} of {lines} lines")
+        walks = find_walks(rows, OBSERVED + PREDICTED)
         if tested == scene:
-            test.append(_windows(rows, index))
+            test.append(_windows(walks, index))
         else:
-            train.append(_windows(rows[rows[:, 0] < boundary], index))
-            validation.append(_windows(rows[rows[:, 0] >= boundary], index))
+            early = walks.frame < boundary
+            train.append(_windows(Walks(*(field[early] for field in walks)), index))
+            validation.append(_windows(Walks(*(field[~early] for field in walks)), index))
     return _join(train), _join(validation), _join(test)
 
 
