@@ -11,7 +11,6 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-import joblib
 import myst_nb
 import pandas as pd
 
@@ -46,9 +45,7 @@ class Chapter:
         first = self.parameters["seed"]
         self.seeds = range(first, first + self.parameters.get("seeds", 1))
         self.output = Path(folder) if (folder := os.environ.get("SPENLIB_RECORD")) else None
-        # Trials that a notebook defines can use any of its code, so that code keys the cache too.
-        code = joblib.hash([cell.source for cell in parameters.code_cells(name)])
-        self.cache = Path(folder, code) if (folder := os.environ.get("SPENLIB_CACHE")) else None
+        self.cache = os.environ.get("SPENLIB_CACHE") or None
         figures.use_style()
 
     def run(self, name: str, trial: Trial, settings: Iterable[Mapping[str, Any]]) -> pd.DataFrame:

@@ -32,15 +32,9 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> ValueError:
     )
 
 
-def code_cells(notebook: str) -> list[Any]:
-    """Return the code cells of a notebook's source."""
-    cells = jupytext.read(ROOT / "notebooks" / f"{notebook}.py").cells
-    return [cell for cell in cells if cell.cell_type == "code"]
-
-
 def defaults(notebook: str) -> dict[str, Any]:
     """Return the assignments in a notebook's parameters cell."""
-    cells = code_cells(notebook)
+    cells = jupytext.read(ROOT / "notebooks" / f"{notebook}.py").cells
     (source,) = (cell.source for cell in cells if "parameters" in cell.metadata.get("tags", ()))
     lines = (line for line in ast.parse(source).body if isinstance(line, ast.Assign))
     return {ast.unparse(line.targets[0]): ast.literal_eval(line.value) for line in lines}

@@ -2,24 +2,35 @@
 
 import contextlib
 import hashlib
-import inspect
+import importlib
+import importlib.metadata
 import itertools
 import json
 import os
+import platform
 import time
+import uuid
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
+import cloudpickle
 import joblib
 import pandas as pd
 import torch
 from tqdm import tqdm
 
+from spenlib.experiments.fingerprint import Fingerprint, OpaqueError, file_digest, own_files
 from spenlib.files import write_atomically
 
 Row = dict[str, Any]
 Trial = Callable[..., Row | list[Row]]
+Variables = dict[tuple[str, str], bytes]
+
+# The packages that the library computes with.
+_NUMERICAL = ("numpy", "scikit-learn", "scipy", "torch")
 
 
 def grid(**axes: Any) -> list[Row]:
@@ -34,9 +45,35 @@ def source_hash() -> str:
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 
-def _run(index: int, trial: Trial, setting: Row, source: str) -> tuple[int, list[Row]]:
+def _pack(variables: Mapping[tuple[str, str], Any]) -> Variables:
+    """Pickle the variables that a worker would otherwise read from the files, not from memory."""
+    packed = {}
+    for (module, name), value in variables.items():
+        if module != "__main__" and not isinstance(value, ModuleType):
+            with contextlib.suppress(Exception):  # The worker keeps its own lock or open file.
+                packed[module, name] = cloudpickle.dumps(value)
+    return packed
+
+
+def _unpack(variables: Variables) -> None:
+    for (module, name), packed in variables.items():
+        # A module that cannot be imported by name travels whole, with the trial.
+        with contextlib.suppress(ImportError):
+            space = vars(importlib.import_module(module))
+            if name not in space or _pack({(module, name): space[name]}) != {
+                (module, name): packed
+            }:
+                space[name] = cloudpickle.loads(packed)
+
+
+def _run(
+    index: int, trial: Trial, setting: Row, source: str, variables: Variables
+) -> tuple[int, str]:
+    """Run one trial. Returns, as JSON, its rows and the user's files that it could have run."""
     if source_hash() != source:
         raise RuntimeError("a worker has a different version of spenlib from the sweep's")
+    _unpack(variables)
+    own_files()  # Note the files now, in case one is edited while the trial runs.
     # One thread a run, so that a row does not depend on how many workers there are.
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
@@ -46,8 +83,42 @@ def _run(index: int, trial: Trial, setting: Row, source: str) -> tuple[int, list
         seconds = time.process_time() - start
     finally:
         torch.set_num_threads(threads)
-    rows = result if isinstance(result, list) else [result]
-    return index, [{**setting, **row, "cpu_seconds": seconds} for row in rows]
+    rows = [
+        row | {"cpu_seconds": seconds} for row in (result if isinstance(result, list) else [result])
+    ]
+    entry = {"rows": rows, "files": own_files()}
+    return index, json.dumps(entry, default=lambda number: number.item())
+
+
+def _read(path: Path, files: Mapping[str, str]) -> list[Row] | None:
+    """Return cached rows, unless a module that was loaded when they were made has changed."""
+    if not path.exists():
+        return None
+    entry = json.loads(path.read_bytes())
+    # A worker on another machine keeps the same module at another path.
+    same = (file_digest(files.get(name, at)) == was for name, (at, was) in entry["files"].items())
+    return entry["rows"] if all(same) else None
+
+
+def _plan(
+    trial: Trial, todo: list[Row], source: str, cache: str | os.PathLike[str] | None
+) -> tuple[dict[int, Path], dict[tuple[str, str], Any]]:
+    """Return where each run is cached, if anywhere, and the variables that the runs can reach."""
+    try:
+        code = Fingerprint(trial)
+        runs = [Fingerprint(sorted(setting.items())) for setting in todo]
+    except OpaqueError as error:
+        if cache is not None:
+            message = f"the trial reaches {error}, where a change cannot be seen; no run is cached"
+            warnings.warn(message, stacklevel=3)
+        return {}, {}
+    variables = {key: value for part in (code, *runs) for key, value in part.variables.items()}
+    if cache is None:
+        return {}, variables
+    Path(cache).mkdir(parents=True, exist_ok=True)
+    versions = [platform.python_version(), source, *map(importlib.metadata.version, _NUMERICAL)]
+    keys = (joblib.hash(" ".join([*versions, code.digest, run.digest])) for run in runs)
+    return {index: Path(cache, f"{key}.json") for index, key in enumerate(keys)}, variables
 
 
 def sweep(
@@ -62,45 +133,42 @@ def sweep(
     """Call ``trial(**setting)`` for each setting, and return the settings beside the results.
 
     Args:
-        trial: A function that returns a dictionary of numbers and strings, or a list of them.
+        trial: A callable that returns a dictionary of numbers and strings, or a list of them.
         settings: Keyword arguments, as from :func:`grid`.
         jobs: The number of local processes. -1 uses every core.
         scheduler: The address of a Dask scheduler to use instead. Its workers need this same
             version of the library.
-        cache: A folder for finished runs. One is reused only for the same setting, library
-            source, source of `trial` and its module, and version of PyTorch.
+        cache: A folder for finished runs. One is reused only while the setting, the library and
+            all the code and variables that `trial` can reach are unchanged. What a trial reads
+            from data files or the environment is not watched.
         progress: Whether to show a progress bar.
     """
     todo, source = [dict(setting) for setting in settings], source_hash()
     if not todo:
         return pd.DataFrame()
-    paths, done = {}, {}
-    if cache is not None:
-        Path(cache).mkdir(parents=True, exist_ok=True)
-        module = inspect.getmodule(trial)
-        code = [inspect.getsource(trial), inspect.getclosurevars(trial).nonlocals]
-        if module is not None and hasattr(module, "__file__"):
-            code.append(inspect.getsource(module))
-        version = joblib.hash([source, code, str(torch.__version__)])
-        for index, setting in enumerate(todo):
-            paths[index] = Path(cache) / f"{joblib.hash([version, setting])}.json"
-            if paths[index].exists():
-                done[index] = json.loads(paths[index].read_bytes())
-    calls = [joblib.delayed(_run)(i, trial, s, source) for i, s in enumerate(todo) if i not in done]
+    paths, variables = _plan(trial, todo, source, cache)
+    files = {name: file for name, (file, _) in own_files().items()}
+    done = {i: rows for i, path in paths.items() if (rows := _read(path, files)) is not None}
+    waiting = [index for index in range(len(todo)) if index not in done]
     with contextlib.ExitStack() as stack:
+        workers = jobs if scheduler or len(waiting) > 1 else 1
         if scheduler:
             from distributed import Client
 
             stack.enter_context(Client(scheduler))
             stack.enter_context(joblib.parallel_config(backend="dask"))
-        workers = jobs if scheduler or len(calls) > 1 else 1
-        results = joblib.Parallel(workers, batch_size=1, return_as="generator_unordered")(calls)
-        bar = tqdm(
-            results, trial.__name__, len(todo), initial=len(done), disable=not progress, leave=False
-        )
-        for index, rows in bar:
-            text = json.dumps(rows, default=lambda number: number.item())
-            done[index] = json.loads(text)
+        remote = scheduler or joblib.effective_n_jobs(workers) > 1
+        packed = _pack(variables) if remote else {}
+        calls = [joblib.delayed(_run)(i, trial, todo[i], source, packed) for i in waiting]
+        # A worker kept from an earlier sweep holds the user's modules as they were then.
+        # joblib starts new ones whenever the initializer's arguments differ.
+        fresh = {} if scheduler else {"initializer": id, "initargs": (uuid.uuid4().hex,)}
+        parallel = joblib.Parallel(workers, batch_size=1, return_as="generator_unordered", **fresh)
+        results = parallel(calls)
+        name = getattr(getattr(trial, "func", trial), "__name__", type(trial).__name__)
+        bar = tqdm(results, name, len(todo), initial=len(done), disable=not progress, leave=False)
+        for index, text in bar:
+            done[index] = json.loads(text)["rows"]
             if paths:
                 write_atomically(paths[index], text.encode())
-    return pd.DataFrame([row for index in range(len(todo)) for row in done[index]])
+    return pd.DataFrame([setting | row for i, setting in enumerate(todo) for row in done[i]])
