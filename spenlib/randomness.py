@@ -19,8 +19,10 @@ def _draw(
     device = like.device if generator is None else generator.device
     dtype = torch.float64 if like.dtype == torch.float64 else torch.float32
     values = sampler(shape, generator=generator, device=device, dtype=dtype)
-    # A copy to the host must finish before it is read; a copy from it need not hold anything up.
-    return values.to(like.device, like.dtype, non_blocking=device.type == "cpu")
+    # Only CUDA has read the source by the time a non-blocking copy returns. MPS reads it later,
+    # when this temporary may be gone: https://github.com/pytorch/pytorch/issues/139550
+    overlap = device.type == "cpu" and like.device.type == "cuda"
+    return values.to(like.device, like.dtype, non_blocking=overlap)
 
 
 def uniform(shape: Sequence[int], like: Tensor, generator: Generator | None) -> Tensor:

@@ -1,0 +1,214 @@
+"""Every public function and module works on a device, and gives what it gives on the CPU."""
+
+import functools
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import spenlib as sl
+from spenlib.experiments import clusters
+from spenlib.randomness import gumbel, normal, seeded, uniform
+from tests.devices.pretend import tensors_in
+
+# Each case takes a device and a generator, and returns tensors that must be on that device.
+CASES = {}
+
+
+def case(**variants):
+    def register(function):
+        for name, variant in variants.items():
+            CASES[f"{function.__name__}, {name}"] = functools.partial(function, variant)
+        if not variants:
+            CASES[function.__name__] = function
+        return function
+
+    return register
+
+
+def data(device, *shapes):
+    generator = seeded(1)
+    return [torch.rand(shape, generator=generator).to(device) for shape in shapes]
+
+
+def fit(model, tensors, g, **options):
+    sl.train(model, tensors, steps=2, batch_size=4, generator=g, progress=False, **options)
+    return list(model.parameters())
+
+
+def gradient(loss, scores):
+    return loss, torch.autograd.grad(loss, scores)
+
+
+def bowl(x, y):
+    return 20 * (y - x[:, None, :2]).square().sum(-1)
+
+
+class Bowl(sl.ClosedFormEnergy):
+    def condition(self, x):
+        return sl.Landscape(lambda y: bowl(x, y), lambda y: 40 * (y - x[:, None, :2]))
+
+
+@case(uniform=uniform, normal=normal, gumbel=gumbel)
+def draws(draw, device, g):
+    return draw((3, 2), torch.empty(0, device=device), g) + 0
+
+
+@case(
+    gmm=lambda g: {"energy": sl.GMMEnergy(3, 2, generator=g)},
+    hyper=lambda g: {"energy": sl.HyperEnergy(3, 2, 4, generator=g)},
+    own=lambda g: {"energy": bowl},
+    closed_form=lambda g: {"energy": Bowl(2)},
+    stratified=lambda g: {"starts": sl.StratifiedStarts(2, 2, region=sl.Gaussian([0, 1], 2))},
+    learned=lambda g: {"starts": sl.LearnedStarts(3, 2, x_dim=3, generator=g)},
+    langevin=lambda g: {"optimizer": sl.Langevin(2)},
+    leapfrog=lambda g: {"optimizer": sl.Leapfrog(2)},
+    box=lambda g: {"domain": sl.Box([-1, 0], 2)},
+    simplex=lambda g: {"domain": sl.Simplex(2)},
+)
+def spen(change, device, g):
+    x, y = data(device, (6, 3), (6, 2, 2))
+    parts = {
+        "energy": sl.MLPEnergy(3, 2, 4, generator=g),
+        "starts": sl.UniformStarts(3, 2),
+        "optimizer": sl.GradientDescent(2, momentum=0.5),
+    }
+    model = sl.RandomizedSPEN(**parts | change(g)).to(device)
+    weights = fit(model, (x, y), g, validation=(x, y))
+    found = model(x, generator=g)
+    chosen = model.select(x, lambda points: points.sum(-1).argmin(1, True), generator=g)
+    rounded = model.domain.round(found) if model.domain else []
+    return weights, found, chosen, rounded, model(x, generator=g, trajectory=True)
+
+
+@case()
+def line_search(device, g):
+    model = sl.RandomizedSPEN(bowl, sl.UniformStarts(3, 2), sl.LineSearch(3)).to(device).eval()
+    return model(*data(device, (4, 3)), generator=g)
+
+
+@case(free=lambda: None, box=sl.Box)
+def hmc(domain, device, g):
+    x, start = data(device, (2, 3), (2, 4, 2))
+    found, info = sl.sample_hmc(bowl, x, start, draws=8, warmup=30, domain=domain(), generator=g)
+    assert isinstance(info, sl.HMCInfo)
+    assert len(info.rhat()) == len(info.ess()) == 2
+    return found, info.acceptance, info.step_size
+
+
+@case(free=lambda: None, box=sl.Box)
+def likelihood(domain, device, g):
+    x, y = data(device, (6, 3), (6, 2))
+    energy, (start,) = sl.GMMEnergy(3, 2, generator=g), data("cpu", (6, 2, 2))
+    learner = sl.StochasticMLE(energy, start, domain=domain(), draws=2, warmup=2).to(device)
+    return fit(learner, (x, y, torch.arange(6, device=device)), g), learner.chains
+
+
+@case()
+def heads(device, g):
+    x, y = data(device, (6, 3), (6, 2))
+    model = sl.KHeads(3, 2, 3, 4, generator=g).to(device)
+    history = sl.train(model, (x, y), steps=2, generator=g, progress=False)
+    assert isinstance(history, sl.History)
+    return model(x)
+
+
+@case()
+def costs(device, g):
+    found, y, weights = data(device, (4, 3, 2), (4, 5, 2), (4, 3))
+    return (
+        [sl.oracle_cost(found, y, **{aid: 0.1}) for aid in ("relax", "temperature", "diversity")],
+        sl.squared_distance(found, y[:, :3]),
+        sl.win_shares(found, y),
+        sl.minimum_bayes_risk(found),
+        sl.minimum_bayes_risk(found, weights=weights),
+    )
+
+
+class Signs(sl.Structure):
+    def solve(self, scores):
+        return (scores > 0.5).to(scores.dtype)
+
+
+@case(
+    categorical=(sl.Categorical, (4,)),
+    top_k=(lambda: sl.TopK(2), (4,)),
+    matching=(sl.Matching, (3, 4)),
+    padded=(lambda: sl.Matching(rows=[2, 3]), (3, 4)),
+    chain=(sl.Chain, (3, 3, 2)),
+    own=(Signs, (4,)),
+)
+def discrete(kind, device, g):
+    structure, shape = kind[0](), kind[1]
+    scores, costs, sets, x = data(device, (2, *shape), (2, *shape), (2, 3, *shape), (2, 5))
+    scores, sets = scores.requires_grad_(), sets.requires_grad_()
+    module = sl.DirectLoss(structure, sl.NoiseScale(5), samples=2).to(device)
+    results = [
+        structure.argmax(scores),
+        sl.sample_perturbed(scores, structure, x[:, 0], 2, generator=g),
+        gradient(sl.direct_loss(scores, costs, structure, generator=g), scores),
+        gradient(module(scores, costs, x, generator=g), [scores, *module.parameters()]),
+    ]
+    if getattr(structure, "rows", None) is None:
+        loss = sl.oracle_direct_loss(sets, costs, structure, relax=0.1, generator=g)
+        results.append(gradient(loss, sets))
+    return results
+
+
+@case()
+def packing(device, g):
+    return sl.Chain.pack(*data(device, (2, 3, 4), (4, 4)))
+
+
+@case()
+def relaxations(device, g):
+    (scores,) = data(device, (2, 4, 4))
+    return (
+        sl.gumbel_sinkhorn(scores, generator=g),
+        sl.neural_sort(scores[:, 0], 2, sigma=1.0, generator=g),
+        sl.relaxed_subsample(scores[:, 0], 2, generator=g),
+    )
+
+
+@case()
+def mixture(device, g):
+    return sl.datasets.ConditionalMixture().targets(*data(device, (4, 5)), 3, generator=g)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
+@pytest.mark.parametrize("own_generator", [False, True], ids=["CPU generator", "own generator"])
+@pytest.mark.parametrize("name", CASES)
+def test_a_device_gives_the_cpus_results(name, own_generator, pretend):
+    expected = list(tensors_in(CASES[name]("cpu", seeded(0))))
+    with pretend:
+        generator = pretend.generator(0) if own_generator else seeded(0)
+        found = list(tensors_in(CASES[name](pretend.device, generator)))
+        assert {tensor.device for tensor in found} == {pretend.device}
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-4)
+
+
+def test_the_estimator_trains_on_a_device(pretend, tmp_path):
+    X = np.random.default_rng(0).uniform(-1, 1, (60, 2))
+    options = {"k": 2, "width": 8, "max_steps": 4, "random_state": 0}
+    expected = sl.SetRegressor(**options).fit(X, X[:, 0] ** 2)
+    with pretend:
+        model = sl.SetRegressor(**options, device=pretend.device.type).fit(X, X[:, 0] ** 2)
+        model.save(tmp_path / "model")
+        found, chances = model.predict(X), model.predict_proba(X)
+    np.testing.assert_allclose(found, expected.predict(X), atol=1e-3)
+    np.testing.assert_allclose(chances, expected.predict_proba(X), atol=1e-3)
+    np.testing.assert_allclose(sl.SetRegressor.load(tmp_path / "model").predict(X), found)
+
+
+@pytest.mark.parametrize("method", ["E2E", "SMLE", "heads"])
+def test_the_recipe_of_table_1_trains_on_a_device(method, pretend):
+    with pretend:
+        model, _ = clusters.fit(method, "GMM", steps=1, device=pretend.device.type)
+        assert {weights.device for weights in model.parameters()} == {pretend.device}
+
+
+def test_no_public_name_is_left_out():
+    driven = set(re.findall(r"\bsl\.(\w+)", Path(__file__).read_text("utf-8")))
+    assert not set(sl.__all__) - driven
