@@ -18,6 +18,7 @@ _HEADINGS = {
 _METRES = {"m": 1.0, "cm": 0.01, "mm": 0.001, "km": 1000.0, "ft": 0.3048, "px": math.nan}
 _SPELT = {"metre": "m", "centimetre": "cm", "millimetre": "mm", "feet": "ft", "pixel": "px"}
 _NUMBER = re.compile(r"[-+−]?[\d.,]*\d[\d.,]*(e[-+]?\d+)?", re.IGNORECASE)
+_COMMENT = re.compile(r"#(?![A-Z/0]+[!?]|N/A).*")  # but not a spreadsheet's #DIV/0!
 _LAYOUT = "frame, pedestrian, x, y"
 
 
@@ -56,10 +57,12 @@ def _first_row(path: Path, lines: list[str]) -> tuple[int, str]:
     """Return the index of the first line of data, and its separator."""
     for index, line in enumerate(lines):
         # Commas come last, because they may be decimal marks.
-        splits = {mark: _split(line.partition("#")[0], mark) for mark in ";|\t ,"}
+        splits = {mark: _split(_COMMENT.sub("", line), mark) for mark in ";|\t ,"}
         for mark, cells in splits.items():
             numbers = [cell for cell in cells if _NUMBER.fullmatch(cell) and cell[-1] != ","]
-            if len(numbers) >= 3 or 2 <= len(numbers) >= len(cells) / 2 and len(cells) > 3:
+            # A first row that has lost values must not pass for a title.
+            damaged = len(numbers) == 2 and len(cells) in (2, 4)
+            if len(numbers) >= 3 or damaged:
                 return index, mark
     raise ValueError(f"{path} has no line of four numbers: {_LAYOUT}")
 
@@ -120,7 +123,7 @@ def read_rows(path: Path) -> Rows:
     for number, line in enumerate(lines[first:], first + 1):
         # Tabs and spaces mix freely, unless a header lets other columns hold text or be empty.
         mark = " " if separator == "\t" and width == 4 else separator
-        if not (cells := _split(line.partition("#")[0], mark)):
+        if not (cells := _split(_COMMENT.sub("", line), mark)):
             continue
         if not max(columns) < len(cells) <= width:
             cause = "is truncated" if len(cells) < width else "needs a header to name its columns"

@@ -146,7 +146,8 @@ def test_units_and_clocks_come_from_the_header_or_the_caller(read):
         (lambda r: r, {"line": "{0} {1} {2} 0 {3}"}, "needs a header"),
         (lambda r: r, {"top": "frame,id,x,z\n", "line": "{},{},{},{}"}, "header must name"),
         (lambda r: r, {"top": "0 99 nan 1\n"}, "x must be a finite number"),
-        (lambda r: r, {"top": "0 99 1\n"}, "truncated"),
+        (lambda r: r, {"top": "0 99 #DIV/0! 1\n"}, "x must be a finite number"),
+        (lambda r: r, {"top": "0 99\n"}, "truncated"),
         (lambda r: np.r_[r[:30] * [0.5, 1, 1, 1], r[30:]], {}, "one time step"),
         (lambda r: np.r_[r[:30] * [2, 1, 1, 1], r[30:]], {}, "one time step"),
         (
