@@ -121,7 +121,7 @@ class Fingerprint:
 
     Attributes:
         digest: Changes whenever any of it does.
-        variables: The variables of the user's modules among it, by module and name.
+        variables: The variables of the user's modules and classes among it, by module and name.
     """
 
     def __init__(self, root: object) -> None:
@@ -186,13 +186,7 @@ class Fingerprint:
             case ModuleType():
                 return _installed(value.__name__, "")
             case type():
-                home = {"__name__": value.__module__} | _namespace(value.__module__)
-                # A class that a package makes to order, as make_dataclass does, is not in it.
-                made = "__module__" in vars(value) and value.__qualname__.split(".")[0] not in home
-                if not (made or _owns(home)):
-                    return _installed(value.__module__, value.__qualname__)
-                members = {k: v for k, v in vars(value).items() if k not in _CLASS_NOISE}
-                return [value.__qualname__, type(value), value.__bases__, members]
+                return self._class(value)
             case MethodType():
                 return [value.__func__, value.__self__]
             case property():
@@ -227,6 +221,19 @@ class Fingerprint:
             name = _installed(getattr(value, "__module__", None), reduced)
             return [*name, attributes.get("__wrapped__")]
         return [kind, *reduced[1:3], *(list(items or ()) for items in reduced[3:5])]
+
+    def _class(self, kind: type) -> list[Any]:
+        module, name = kind.__module__, kind.__qualname__
+        home = {"__name__": module} | _namespace(module)
+        # A class that a package makes to order, as make_dataclass does, is not in that package.
+        made = "__module__" in vars(kind) and name.split(".")[0] not in home
+        if not (made or _owns(home)):
+            return _installed(module, name)
+        members = {key: value for key, value in vars(kind).items() if key not in _CLASS_NOISE}
+        for key, value in members.items():
+            if home.get(name) is kind and key[0] != "_" and not hasattr(type(value), "__get__"):
+                self.variables[module, f"{name}.{key}"] = value
+        return [name, type(kind), kind.__bases__, members]
 
     def _function(self, function: FunctionType) -> list[Any]:
         cells = []

@@ -1,12 +1,14 @@
 """Runs of one function over many settings: in parallel, on one machine or several, and cached."""
 
 import contextlib
+import functools
 import hashlib
 import importlib
 import importlib.metadata
 import itertools
 import json
 import os
+import pickle
 import platform
 import time
 import uuid
@@ -45,25 +47,28 @@ def source_hash() -> str:
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 
+def _pickled(value: object) -> bytes | None:
+    try:
+        return None if isinstance(value, ModuleType) else cloudpickle.dumps(value)
+    except (pickle.PicklingError, TypeError):  # A worker keeps its own lock or open file.
+        return None
+
+
 def _pack(variables: Mapping[tuple[str, str], Any]) -> Variables:
     """Pickle the variables that a worker would otherwise read from the files, not from memory."""
-    packed = {}
-    for (module, name), value in variables.items():
-        if module != "__main__" and not isinstance(value, ModuleType):
-            with contextlib.suppress(Exception):  # The worker keeps its own lock or open file.
-                packed[module, name] = cloudpickle.dumps(value)
-    return packed
+    importable = {key: value for key, value in variables.items() if key[0] != "__main__"}
+    return {key: packed for key, value in importable.items() if (packed := _pickled(value))}
 
 
 def _unpack(variables: Variables) -> None:
-    for (module, name), packed in variables.items():
-        # A module that cannot be imported by name travels whole, with the trial.
-        with contextlib.suppress(ImportError):
-            space = vars(importlib.import_module(module))
-            if name not in space or _pack({(module, name): space[name]}) != {
-                (module, name): packed
-            }:
-                space[name] = cloudpickle.loads(packed)
+    for (module, path), packed in variables.items():
+        *classes, name = path.split(".")
+        # What cannot be imported by name travels whole, with the trial.
+        with contextlib.suppress(ImportError, AttributeError):
+            owner = functools.reduce(getattr, classes, importlib.import_module(module))
+            # An equal value is left alone, since other objects may rely on its identity.
+            if not hasattr(owner, name) or _pickled(getattr(owner, name)) != packed:
+                setattr(owner, name, pickle.loads(packed))
 
 
 def _run(

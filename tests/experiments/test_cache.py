@@ -39,7 +39,7 @@ CASES = {
     "random": "from random import randint\ntrial = lambda n: {'v': randint(@, @)}",
     "helper": "from helper import f\ntrial = lambda n: {'v': f()}\n---\nf = lambda: @",
     "attribute": "import helper\nhelper.V = @\ntrial = lambda n: {'v': helper.V}\n---\nV = 0",
-    "helper's global": "import helper\nhelper.V = @\ntrial = helper.f\n---\nV = 0\ndef f(n): return {'v': V}",
+    "helper's global": "import helper\nhelper.V = helper.C.v = @\ntrial = helper.f\n---\nV = 0\nclass C: v = 0\ndef f(n): return {'v': min(V, C.v)}",
     "inner import": "def trial(n):\n from helper import V\n return {'v': V}\n---\nV = @",
     "transitive": "import helper\ntrial = lambda n: {'v': helper.f()}\n---\ndef f():\n import deep\n return deep.V\n---\nV = @",
     "dynamic import": "import importlib\ntrial = lambda n: {'v': importlib.import_module('helper').V}\n---\nV = @",
