@@ -68,7 +68,7 @@ def check_tensor(name: str, value: object, axes: str = "B, ...", *, floating: bo
         raise TypeError(f"{name} must be a torch.Tensor, got {type(value).__name__}")
     more = axes.endswith("...")
     needed = axes.count(",") + 1 - more
-    if value.ndim < needed or (value.ndim > needed and not more) or 0 in value.shape[:needed]:
+    if value.ndim < needed or (value.ndim > needed and not more) or not all(value.shape[:needed]):
         raise ValueError(
             f"{name} must have shape ({axes}) with no empty axis, got {tuple(value.shape)}"
         )

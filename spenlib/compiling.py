@@ -27,7 +27,7 @@ _OPTIONS: dict[str, Any] = {
     "fallback_random": True,  # Dropout draws as it does uncompiled.
     "cpp.enable_floating_point_contract_flag": "fast",  # Fused multiply-add.
 }
-_GRAPHS: dict[Hashable, Callable[..., Any]] = {}
+_GRAPHS: dict[Hashable, tuple[Any, dict[int, Tensor]]] = {}
 
 
 def _is_draw(function: Callable[..., Any], kwargs: dict[str, Any]) -> bool:
@@ -119,7 +119,11 @@ def _rehearsal(record: _Record) -> Iterator[None]:
 
 
 def _compile(function: Callable[..., Any], arguments: Sequence[Tensor], record: _Record) -> Any:
-    """Compile `function` as a graph of its arguments, its noise and the tensors that it reaches."""
+    """Compile `function` as a graph of its arguments, its noise and the tensors that it reaches.
+
+    Returns:
+        The graph, and the values of any reached tensors that became constants in it, by position.
+    """
     # torch.compile runs this same backend, behind guards that the record makes needless and that
     # would add a third to the time of a small step.
     from torch._inductor import compile as inductor
@@ -138,12 +142,19 @@ def _compile(function: Callable[..., Any], arguments: Sequence[Tensor], record: 
             "compile=True needs code that reads no tensor's value, as `if`, .item() and NumPy do. "
             f"Use torch.where, or compile=False. PyTorch says: {str(error).splitlines()[0]}"
         ) from error
+    # A tensor that is made anew at each call, as by from_numpy, is not the one that was recorded.
+    slots = graph.graph.find_nodes(op="placeholder")[len(inputs) - len(record.reached) :]
+    constants = {
+        at: value
+        for at, (_, value) in enumerate(record.reached)
+        if not slots[at].users and any(value.shape == one.shape for one in graph.buffers())
+    }
     for node in graph.graph.nodes:
         node.meta.clear()  # The backend works out the shapes again, and refuses a second opinion.
     try:
         # The graph already holds autocast's casts.
         with torch.no_grad(), torch.autocast(inputs[0].device.type, enabled=False):
-            return inductor(graph, [tensor.detach() for tensor in inputs], _OPTIONS)
+            return inductor(graph, [tensor.detach() for tensor in inputs], _OPTIONS), constants
     except RuntimeError as error:
         if "No working C++ compiler" not in str(error):
             raise
@@ -197,8 +208,9 @@ def compiled(
         sample() if sample else function(*arguments)
     precision = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
     key = settings, precision, torch.get_num_threads(), *map(_kind, arguments), *record.calls
-    if (graph := _GRAPHS.get(key)) is None:
-        graph = _GRAPHS[key] = _compile(function, arguments, record)
     fixed, draws = [tensor.detach() for tensor, _ in record.reached], record.draws
+    graph, constants = _GRAPHS.get(key, (None, {}))
+    if graph is None or not all(torch.equal(fixed[at], old) for at, old in constants.items()):
+        graph, constants = _GRAPHS[key] = _compile(function, arguments, record)
     bound = _replayed(graph, fixed) if device == "cuda" else lambda *inputs: graph(*inputs, *fixed)
     return lambda *given: bound(*[one.contiguous() for one in given], *[draw() for draw in draws])

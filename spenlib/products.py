@@ -13,7 +13,9 @@ _LARGE, _THIN = 2**22, 4
 
 def dense(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Apply a linear layer to (B, K, H)."""
-    if inputs.numel() * len(weight) < _LARGE or not inputs.is_cpu or inputs.dtype != torch.float32:
+    # An exported graph serves batches of every size.
+    suits = inputs.is_cpu and inputs.dtype == torch.float32 and not torch.compiler.is_exporting()
+    if not (suits and inputs.numel() * len(weight) >= _LARGE):
         return functional.linear(inputs, weight, bias)
     # As a 1 x 1 convolution the product goes to oneDNN, which uses the widest vector instructions
     # on every make of CPU. The usual route, MKL, does not.

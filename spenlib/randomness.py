@@ -18,7 +18,9 @@ def _draw(
 ) -> Tensor:
     device = like.device if generator is None else generator.device
     dtype = torch.float64 if like.dtype == torch.float64 else torch.float32
-    values = sampler(shape, generator=generator, device=device, dtype=dtype)
+    # Even `generator=None` would stop an exported graph from taking batches of any size.
+    source = {} if generator is None else {"generator": generator}
+    values = sampler(shape, device=device, dtype=dtype, **source)
     # Only CUDA has read the source by the time a non-blocking copy returns. MPS reads it later,
     # when this temporary may be gone: https://github.com/pytorch/pytorch/issues/139550
     overlap = device.type == "cpu" and like.device.type == "cuda"

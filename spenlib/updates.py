@@ -51,7 +51,7 @@ class _Adam:
     """
 
     def __init__(self, parameters: Sequence[Tensor], zero: Tensor) -> None:
-        self.weights = [parameter.detach() for parameter in parameters]
+        self.weights = parameters
         self.sizes = [parameter.numel() for parameter in parameters]
         self.mean, self.square = (zero.new_zeros(sum(self.sizes)) for _ in range(2))
         self.unit, self.rate, self.epsilon = (zero.clone() for _ in range(3))
@@ -182,7 +182,14 @@ class Update:
                 supply = iter(given)
                 return self._step(objective, *map_tensors(lambda _: next(supply), (batch, options)))
 
+            before = dict(self.model.named_buffers())
             self.graphs[kind] = compiled(step, tensors)
+            for name, buffer in self.model.named_buffers():
+                if buffer is not before.get(name):
+                    raise ValueError(
+                        f"compile=True cannot follow the buffer {name.rpartition('.')[2]!r}, "
+                        "which is reassigned: update it in place, with copy_"
+                    )
         return self.graphs[kind](*tensors)
 
     def _limited(self, norm: Tensor) -> Tensor:

@@ -79,7 +79,7 @@ class KHeads(Placed, Trainable):
         check_inputs(x, nested=not isinstance(self.encoder, nn.Identity))
         outputs = self.network(self.encoder(x))
         # Under autocast, half precision could not hold an offset.
-        return self.region.place(outputs.to(self.initial.dtype).view(len(outputs), *self.shape))
+        return self.region.place(outputs.to(self.initial.dtype).view(outputs.shape[0], *self.shape))
 
     def forward(self, x: Any, *, generator: Generator | None = None) -> Tensor:
         """Predict (B, K, D), with no graph in eval mode. `generator` is not used."""

@@ -103,7 +103,7 @@ class GMMEnergy(_BuiltIn):
 
     def _standard(self, x: Tensor) -> Landscape:
         # Axes (C, D, K, B): the short axes come first so that every kernel runs along the batch.
-        means = _affine(self.means, x).T.contiguous().view(-1, self.y_dim, 1, len(x))
+        means = _affine(self.means, x).T.contiguous().view(-1, self.y_dim, 1, x.shape[0])
         log_sigma = self.log_sigma.view(-1, 1, 1, 1)
         precision = (-2 * log_sigma).exp()
         constant = self.y_dim * math.log(2 * math.pi) / 2 + math.log(len(means))
@@ -212,7 +212,7 @@ class MLPEnergy(_TwoLayerEnergy):
         )
 
     def _standard(self, x: Tensor) -> Landscape:
-        weight, bias = self.first.expand(len(x), -1, -1).split(self.y_dim, 1)
+        weight, bias = self.first.expand(x.shape[0], -1, -1).split(self.y_dim, 1)
         if self.inputs is not None:
             bias = bias + _affine(self.inputs, x)[:, None]
         return self._landscape(weight, bias)
@@ -245,6 +245,6 @@ class HyperEnergy(_TwoLayerEnergy):
             self.hyper.bias.copy_(self._initial_first_layer(sharpness, generator).flatten())
 
     def _standard(self, x: Tensor) -> Landscape:
-        first = _affine(self.hyper, x).view(len(x), self.y_dim + 1, self.hidden)
+        first = _affine(self.hyper, x).view(x.shape[0], self.y_dim + 1, self.hidden)
         weight, bias = first.split(self.y_dim, 1)
         return self._landscape(weight.contiguous(), bias.contiguous())

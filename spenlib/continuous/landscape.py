@@ -60,7 +60,7 @@ class ClosedFormEnergy(nn.Module):
 def _check_pair(x: Tensor, y: Tensor, y_dim: int | None = None) -> None:
     check_tensor("x", x, floating=False)
     check_tensor("y", y, "B, K, D")
-    if len(x) != len(y):
+    if x.shape[0] != y.shape[0]:
         raise ValueError(f"x has {len(x)} batch items but y has {len(y)}")
     if y_dim not in (None, y.shape[-1]):
         raise ValueError(f"the energy has y_dim={y_dim}, but y has shape {tuple(y.shape)}")

@@ -128,7 +128,7 @@ class RandomizedSPEN(Trainable):
             self._share_region()
         start = self.starts(x, generator=generator)
         width = getattr(self.energy, "hidden", 1)
-        size = len(start) * start.shape[1] * width * start.itemsize
+        size = start.shape[0] * start.shape[1] * width * start.itemsize
         check_fits("the starts at the energy's width", size, start.device)
         if self.training and torch.is_grad_enabled():
             track_statistics(self.energy, x, start)

@@ -29,9 +29,9 @@ class Starts(Placed):
         self._mark_untrained()
 
     def _shape(self, x: Tensor) -> tuple[int, int, int]:
-        size = 4 * len(x) * self.k * self.dim
-        check_fits(f"{len(x)} inputs with k={self.k} starts each", size, x.device)
-        return len(x), self.k, self.dim
+        size = 4 * x.shape[0] * self.k * self.dim
+        check_fits(f"k={self.k} starts for each input", size, x.device)
+        return x.shape[0], self.k, self.dim
 
     def _unit(self, x: Tensor, generator: Generator | None) -> Tensor:
         like = x if x.is_floating_point() else torch.empty(0, device=x.device)
