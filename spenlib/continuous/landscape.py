@@ -87,7 +87,7 @@ def landscape_of(energy: Energy, x: Tensor, y: Tensor) -> Landscape:
         _check_pair(x, y, energy.y_dim)
         return energy.condition(x)
     _check_pair(x, y)
-    if torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting():
+    if torch.compiler.is_dynamo_compiling():
         value = _evaluator(energy, x)
         return Landscape(value, torch.func.grad(lambda y: value(y).sum()))
     if x.is_inference():
