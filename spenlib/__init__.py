@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING
 from spenlib import datasets
 from spenlib.baselines.heads import KHeads
 from spenlib.baselines.relaxations import gumbel_sinkhorn, neural_sort, relaxed_subsample
+from spenlib.continuous.diagnostics import HMCInfo
 from spenlib.continuous.domains import Box, Gaussian, Simplex
 from spenlib.continuous.energies import GMMEnergy, HyperEnergy, MLPEnergy
-from spenlib.continuous.hmc import HMCInfo, sample_hmc
+from spenlib.continuous.hmc import sample_hmc
 from spenlib.continuous.landscape import ClosedFormEnergy, Landscape
 from spenlib.continuous.likelihood import StochasticMLE
 from spenlib.continuous.optimizers import GradientDescent, Langevin, Leapfrog, LineSearch

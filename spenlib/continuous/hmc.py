@@ -1,9 +1,6 @@
 """Batched Hamiltonian Monte Carlo for the Gibbs distribution of a conditional energy."""
 
-import math
 import warnings
-from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import torch
 from torch import Generator, Tensor
@@ -16,94 +13,105 @@ from spenlib.checks import (
     check_positive,
     check_tensor,
 )
-from spenlib.continuous.adaptation import StepSizeAdapter
+from spenlib.continuous.adaptation import begin_tuning
+from spenlib.continuous.chains import Chains
+from spenlib.continuous.diagnostics import ADVICE, HMCInfo, disagree, imprecise, stuck
 from spenlib.continuous.domains import Box, check_start
-from spenlib.continuous.integrator import PhasePoint, leapfrog
+from spenlib.continuous.kernel import begin_chains
 from spenlib.continuous.landscape import Energy, Landscape, landscape_of
-from spenlib.randomness import normal, uniform
+from spenlib.continuous.metric import narrowest
+from spenlib.continuous.warmup import USUAL_ACCEPTANCE, tune_step_size, warm_up_for, warm_up_until_agreed
 
-_DIVERGENCE = 1000.0
-
-
-@dataclass(frozen=True)
-class HMCInfo:
-    """Diagnostics of a run of :func:`sample_hmc`.
-
-    Attributes:
-        acceptance: Each chain's share of accepted proposals after warm-up, (B, K).
-        divergences: Each chain's number of proposals after warm-up whose total energy was not
-            finite or rose by more than 1,000, (B, K). In few dimensions, 75% acceptance takes
-            steps near the leapfrog's limit of stability, so some are normal. Those that remain
-            at ``target_acceptance=0.95`` point to the energy.
-        warmup_divergences: The same count during warm-up.
-        step_size: Each chain's step size after warm-up, (B, K).
-    """
-
-    acceptance: Tensor
-    divergences: Tensor
-    warmup_divergences: Tensor
-    step_size: Tensor
-    _draws: Tensor = field(repr=False)
-
-    def rhat(self) -> Tensor:
-        """Return ArviZ's rank-normalised split R-hat over each input's K chains, (B, D)."""
-        return self._statistic("rhat", chains=2)
-
-    def ess(self) -> Tensor:
-        """Return ArviZ's bulk effective sample size over each input's K chains, (B, D)."""
-        return self._statistic("ess", chains=1)
-
-    def _statistic(self, name: str, chains: int) -> Tensor:
-        from arviz_stats.base import array_stats
-
-        draws = self._draws
-        check_count(f"for {name}, draws", len(draws), 4)
-        check_count(f"for {name}, the number of chains", draws.shape[2], chains)
-        values = draws.permute(1, 3, 2, 0).cpu().double().numpy()
-        return torch.as_tensor(getattr(array_stats, name)(values), device=draws.device)
+# The paper's number of leapfrog steps and acceptance rate.
+_STEPS, _ACCEPTANCE = 5, 0.75
+# How many batch items a warning lists.
+_LISTED = 10
 
 
-class ChainState(NamedTuple):
-    """Positions (B, K, D), with their energies (B, K) and gradients (B, K, D)."""
+def sample_hmc(
+    energy: Energy,
+    x: Tensor,
+    start: Tensor,
+    draws: int = 10,
+    warmup: int | None = None,
+    *,
+    steps: int | None = None,
+    step_size: float | Tensor = 0.1,
+    target_acceptance: float | None = None,
+    domain: Box | None = None,
+    generator: Generator | None = None,
+) -> tuple[Tensor, HMCInfo]:
+    r"""Draw from :math:`p(y \mid x) \propto e^{-E_x(y)}`, with K chains for each input.
 
-    position: Tensor
-    energy: Tensor
-    gradient: Tensor
+    Warm-up fits a step size and a metric to each input, from that input's chains alone, and one
+    trajectory length that serves them all. The metric is dense up to 512 axes, and diagonal beyond.
+    A chain left far above the others' energy rejoins them. Then everything is fixed for the draws.
 
+    A proposal whose energy is not finite is rejected. A warning and :attr:`HMCInfo.problems` name
+    the inputs whose draws cannot be trusted. No check can see a mode that no chain has found, so
+    spread the starts.
 
-def transition(
-    landscape: Landscape,
-    state: ChainState,
-    step_size: Tensor,
-    steps: int,
-    generator: Generator | None,
-) -> tuple[ChainState, Tensor, Tensor]:
-    """Make one HMC move in every chain, each at its own step size (B, K).
+    Args:
+        energy: Any callable from x (B, ...) and y (B, K, D) to (B, K).
+        x: Inputs, (B, ...).
+        start: Where the chains begin, (B, K, D).
+        draws: The number of trajectories kept.
+        warmup: The number of earlier trajectories. By default, as many as it takes for the chains
+            to agree, up to 2,500. With fewer than 50, only each chain's step size adapts.
+        steps: Leapfrog steps in a trajectory. By default it adapts, up to 128, or is 5 where only
+            the step size does.
+        step_size: The initial step size: a number, or one for each chain, (B, K). Each
+            trajectory uses between half and one and a half times the chain's step size.
+        target_acceptance: The acceptance rate that warm-up aims at: by default 0.75 if `warmup`
+            is given, and otherwise chosen for each input, higher where trajectories diverge.
+        domain: A box to sample on, through a sigmoid. By default y is unconstrained.
+        generator: The source of all randomness.
 
     Returns:
-        The new state, whether each proposal was accepted, and the log of its Metropolis ratio.
+        The draws, (draws, B, K, D), and their diagnostics.
+
+    Raises:
+        ValueError: If none of an input's chains finds a finite energy.
     """
-    momentum = normal(state.position.shape, state.position, generator)
-    jitter, threshold = uniform((2, *step_size.shape), momentum, generator).unbind()
-    # A varying step size stops a trajectory from returning to its start time after time.
-    step_size = (step_size * (jitter + 0.5))[..., None].expand_as(momentum).contiguous()
-    start = PhasePoint(state.position, momentum, state.gradient)
-    end = leapfrog(landscape.gradient, start, step_size, steps)
-    energy = landscape.energy(end.position)
-    released = ((momentum - end.momentum) * (momentum + end.momentum)).sum(-1)
-    # `energy * 0` is NaN unless the energy is finite, and every NaN becomes a rejection.
-    log_ratio = (state.energy - energy).add_(released, alpha=0.5).add_(energy, alpha=0)
-    log_ratio = log_ratio.nan_to_num_(-math.inf, math.inf, -math.inf)
-    accepted = threshold.log() < log_ratio
-    moved = accepted[..., None]
-    state = ChainState(
-        end.position.where(moved, state.position),
-        energy.where(accepted, state.energy),
-        end.gradient.where(moved, state.gradient),
-    )
-    return state, accepted, log_ratio
+    check_tensor("start", start, "B, K, D")
+    if isinstance(step_size, Tensor) and step_size.ndim:
+        if step_size.shape != start.shape[:2]:
+            raise ValueError(
+                f"step_size must have shape {tuple(start.shape[:2])}, got {tuple(step_size.shape)}"
+            )
+        check_items(~(step_size.isfinite() & (step_size > 0)), "step_size must be positive")
+    else:
+        size = check_positive("step_size", float(step_size))
+        step_size = start.new_full(start.shape[:2], size, dtype=_working_dtype(start))
+    check_start(start, domain)
+    draws, free_steps = _check_draws(draws, start), steps is None
+    steps = _STEPS if steps is None else check_count("steps", steps)
+    free_target = target_acceptance is None
+    if free_target:
+        target_acceptance = USUAL_ACCEPTANCE if warmup is None else _ACCEPTANCE
+    target = check_number("target_acceptance", target_acceptance, 0, 1, open=True)
+    if warmup is not None:
+        warmup = check_count("warmup", warmup, 0)
+    elif start.is_meta:
+        # Shapes alone cannot agree, and do not depend on the warm-up.
+        warmup = 0
+
+    with torch.no_grad():
+        chains = _begin(energy, x, start, steps, step_size, target, domain, generator)
+        apart = None
+        if warmup is None:
+            apart = warm_up_until_agreed(chains, free_steps=free_steps, free_target=free_target)
+        else:
+            warm_up_for(chains, warmup, free_steps=free_steps)
+        kept, info = _draw(chains, draws, start.dtype, domain, apart)
+    never = ~chains.state.energy.isfinite().any(1)
+    check_items(never, "the energy was never finite, at the starts or anywhere that was tried,")
+    if not start.is_meta and info.failed.any():
+        warnings.warn(_report(info), stacklevel=2)
+    return kept, info
 
 
+@torch.no_grad()
 def run_chains(
     energy: Energy,
     x: Tensor,
@@ -117,106 +125,86 @@ def run_chains(
     domain: Box | None,
     generator: Generator | None,
 ) -> tuple[Tensor, HMCInfo]:
-    """Do the work of :func:`sample_hmc` on checked arguments, never waiting for the device."""
-    size = (draws * start.numel()) * start.itemsize
+    """Sample by the paper's protocol, on checked arguments, never waiting for the device."""
+    _check_draws(draws, start)
+    chains = _begin(energy, x, start, steps, step_size, target_acceptance, domain, generator)
+    tune_step_size(chains, warmup)
+    return _draw(chains, draws, start.dtype, domain)
+
+
+def _check_draws(draws: int, start: Tensor) -> int:
+    size = check_count("draws", draws) * start.numel() * start.itemsize
     check_fits(f"draws={draws} for starts of shape {tuple(start.shape)}", size, start.device)
-    with torch.no_grad():
-        landscape = landscape_of(energy, x, start)
-        if domain is not None:
-            landscape = domain.pull_back(landscape, start, density=True)
-            start = domain.unconstrain(start)
-        # A chain that starts where the energy is not finite accepts the first point where it is.
-        state = ChainState(
-            start.detach().contiguous(),
-            landscape.energy(start).nan_to_num(math.inf, math.inf, math.inf),
-            landscape.gradient(start).nan_to_num(0, 0, 0),
-        )
-        adapter = StepSizeAdapter(step_size, target_acceptance)
-        kept = start.new_empty(draws, *start.shape)
-        accepts, early, late = torch.zeros(3, *step_size.shape, dtype=torch.long, device=x.device)
-        with torch.inference_mode():
-            for index in range(-warmup, draws):
-                state, accepted, log_ratio = transition(
-                    landscape, state, step_size, steps, generator
-                )
-                (early if index < 0 else late).add_(log_ratio < -_DIVERGENCE)
-                # A step size depends on where its chain has just been, which would bias the
-                # first draws. The last moves of warm-up, at a fixed step size, forget that.
-                if index < -min(warmup // 3, 50):
-                    step_size = adapter.update(log_ratio.clamp(-20, 0).exp_())
-                elif index >= 0:
-                    accepts.add_(accepted)
-                    kept[index] = state.position
-        if domain is not None:
-            kept = domain.constrain(kept)
-    return kept, HMCInfo((accepts / draws).to(start.dtype), late, early, step_size.clone(), kept)
+    return int(draws)
 
 
-def sample_hmc(
+def _working_dtype(start: Tensor) -> torch.dtype:
+    """Half precision serves the energy, but cannot add up small steps or hold a variance."""
+    return torch.promote_types(start.dtype, torch.float32)
+
+
+def _begin(
     energy: Energy,
     x: Tensor,
     start: Tensor,
-    draws: int = 10,
-    warmup: int = 25,
-    *,
-    steps: int = 5,
-    step_size: float | Tensor = 0.1,
-    target_acceptance: float = 0.75,
-    domain: Box | None = None,
-    generator: Generator | None = None,
-) -> tuple[Tensor, HMCInfo]:
-    r"""Draw from :math:`p(y \mid x) \propto e^{-E_x(y)}`, with K chains for each input.
-
-    Every chain accepts, rejects and adapts on its own. A proposal whose energy is not finite is
-    rejected. A warning names any chain that never moved in ten or more draws, or always diverged.
-
-    Args:
-        energy: Any callable from x (B, ...) and y (B, K, D) to (B, K).
-        x: Inputs, (B, ...).
-        start: Where the chains begin, (B, K, D).
-        draws: The number of trajectories kept.
-        warmup: The number of earlier trajectories. Step sizes adapt in all but the last few.
-        steps: Leapfrog steps in a trajectory.
-        step_size: The initial step size: a number, or one for each chain, (B, K). Each
-            trajectory uses between half and one and a half times the chain's step size.
-        target_acceptance: The acceptance rate that warm-up aims at.
-        domain: A box to sample on, through a sigmoid. By default y is unconstrained.
-        generator: The source of all randomness.
-
-    Returns:
-        The draws, (draws, B, K, D), and their diagnostics.
-    """
-    check_tensor("start", start, "B, K, D")
-    if isinstance(step_size, Tensor) and step_size.ndim:
-        if step_size.shape != start.shape[:2]:
-            raise ValueError(
-                f"step_size must have shape {tuple(start.shape[:2])}, got {tuple(step_size.shape)}"
-            )
-        check_items(~(step_size.isfinite() & (step_size > 0)), "step_size must be positive")
-    else:
-        step_size = start.new_full(start.shape[:2], check_positive("step_size", float(step_size)))
-    check_start(start, domain)
-    kept, info = run_chains(
-        energy,
-        x,
-        start,
-        draws=check_count("draws", draws),
-        warmup=check_count("warmup", warmup, 0),
-        steps=check_count("steps", steps),
-        step_size=step_size.detach().to(start),
-        target_acceptance=check_number("target_acceptance", target_acceptance, 0, 1, open=True),
-        domain=domain,
-        generator=generator,
-    )
-    # A healthy chain can reject a few proposals in a row, but not diverge every time.
-    still = (info.acceptance == 0) & (
-        (info.warmup_divergences + info.divergences == warmup + draws) | (draws >= 10)
-    )
-    if not start.is_meta and len(frozen := still.nonzero()):
-        warnings.warn(
-            f"{len(frozen)} of {info.acceptance.numel()} chains never moved after warm-up; the "
-            f"first is chain {int(frozen[0, 1])} of batch item {int(frozen[0, 0])}. Check that "
-            "the energy is finite at its start, or lengthen the warm-up.",
-            stacklevel=2,
+    steps: int,
+    step_size: Tensor,
+    target: float,
+    domain: Box | None,
+    generator: Generator | None,
+) -> Chains:
+    landscape = own = landscape_of(energy, x, start)
+    position = start.detach().to(_working_dtype(start)).contiguous()
+    if position.dtype != start.dtype:
+        landscape = Landscape(
+            lambda y: own.energy(y.to(start.dtype)),
+            lambda y: own.gradient(y.to(start.dtype)).to(y.dtype),
         )
-    return kept, info
+    if domain is not None:
+        landscape = domain.pull_back(landscape, position, density=True)
+        position = domain.unconstrain(position)
+    tuning = begin_tuning(step_size.detach().to(position), position.new_full((len(start), 1), target))
+    state = begin_chains(landscape, position)
+    dtype = state.energy.dtype if position.dtype == start.dtype else own.energy(start).dtype
+    state = state._replace(energy=state.energy.to(torch.promote_types(dtype, position.dtype)))
+    return Chains(landscape, state, tuning, steps, generator, torch.finfo(dtype).eps)
+
+
+def _draw(
+    chains: Chains,
+    draws: int,
+    dtype: torch.dtype,
+    domain: Box | None,
+    apart: Tensor | None = None,
+) -> tuple[Tensor, HMCInfo]:
+    """Draw from chains that are warm, of which those of the inputs `apart` never agreed."""
+    warmup, early = chains.moves, chains.divergences
+    trace = chains.run(draws)
+    kept = (trace.position if domain is None else domain.constrain(trace.position)).to(dtype)
+    step_size, metric = chains.tuning.step_size, chains.tuning.metric
+    if metric is not None:
+        step_size = step_size * narrowest(metric)[:, None]
+    unmixed = disagree(trace, metric)
+    problems = {
+        "imprecise": imprecise(trace, kept, chains.rounding),
+        "stuck": stuck(trace, chains.tuning.target),
+        "unmixed": unmixed if apart is None else unmixed | apart,
+    }
+    acceptance = (trace.accepted.sum(0) / draws).to(dtype)
+    late, limits = chains.divergences - early, torch.finfo(dtype)
+    step_size = step_size.clamp(limits.tiny, limits.max).to(dtype)
+    return kept, HMCInfo(acceptance, late, early, step_size, warmup, chains.steps, problems, kept)
+
+
+def _report(info: HMCInfo) -> str:
+    """Name each failed input once, under the likeliest cause."""
+    lines = [f"the draws for {int(info.failed.sum())} of {len(info.failed)} inputs are unreliable."]
+    named = torch.zeros_like(info.failed)
+    for problem, inputs in info.problems.items():
+        items = (inputs & ~named).nonzero()[:, 0].tolist()
+        named = named | inputs
+        if items:
+            listed = ", ".join(f"batch item {item}" for item in items[:_LISTED])
+            more = f" and {len(items) - _LISTED} more" if len(items) > _LISTED else ""
+            lines.append(f"In {listed}{more}, {ADVICE[problem]}.")
+    return " ".join([*lines, "See info.problems."])
