@@ -52,6 +52,11 @@
 # leaves {eq}`gibbs` invariant. At each visit a chain makes 25 moves of 5 steps in which $h$ adapts
 # towards 75% acceptance and is then fixed, and then 10 more that are kept.
 #
+# One $h$ cannot serve a density that is a hundred times wider in one direction than in another.
+# Called on its own, `sample_hmc` therefore also fits a *metric*, a linear change of variables under
+# which each input's density looks round, and takes as many steps as it needs to cross it. It warms up
+# until an input's chains agree with one another, and names the inputs for which they never do.
+#
 # To stay in the unit square, chains move logits $u$, with $y = s(u)$ for the sigmoid $s$. The change
 # of variables subtracts a log-Jacobian from the energy:
 #
@@ -90,6 +95,7 @@ draws, info = sl.sample_hmc(
     generator=generator,
 )
 print(f"mean {draws.mean():.3f}, variance {draws.var():.4f}")
+print(f"{info.warmup} moves of warm-up, then {info.steps} steps a move")
 print(f"acceptance {info.acceptance.mean():.0%}, R-hat {info.rhat().item():.2f}")
 
 # %% tags=["hide-input"]

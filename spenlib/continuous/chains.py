@@ -41,14 +41,16 @@ def diverged(log_ratio: Tensor) -> Tensor:
     return log_ratio < -_DIVERGENCE
 
 
-def draw_noise(moves: int, like: Tensor, generator: Generator | None) -> Iterator[Noise]:
+def draw_noise(
+    moves: int, like: Tensor, jitter: float, generator: Generator | None
+) -> Iterator[Noise]:
     """Yield the noise for chains `like` (B, K, D) in blocks, with the moves on a first axis."""
     block = max(1, _BLOCK // like.numel())
     for done in range(0, moves, block):
         count = min(block, moves - done)
         momentum = normal((count, *like.shape), like, generator)
-        jitter, threshold = uniform((2, count, *like.shape[:2]), like, generator)
-        yield Noise(momentum, jitter + 0.5, threshold.log())
+        place, threshold = uniform((2, count, *like.shape[:2]), like, generator)
+        yield Noise(momentum, 1 - jitter + 2 * jitter * place, threshold.log())
 
 
 @dataclass
@@ -57,6 +59,7 @@ class Chains:
 
     Attributes:
         rounding: The relative precision of the energy.
+        jitter: How far a move's step size may be from the chain's, as a share of it.
         moves: The number made so far.
         divergences: How many of them diverged, (B, K).
     """
@@ -67,6 +70,7 @@ class Chains:
     steps: int
     generator: Generator | None
     rounding: float
+    jitter: float = 0.5
     moves: int = 0
     divergences: Tensor = field(init=False)
 
@@ -76,17 +80,19 @@ class Chains:
     def run(self, moves: int, *, every: int = 1, gradients: bool = False) -> Trace:
         """Make `moves` moves, and keep the last state and each `every`-th before it."""
         positions, energies, slopes, ratios, thresholds = [], [], [], [], []
-        for block in draw_noise(moves, self.state.position, self.generator):
-            thresholds.append(block.threshold)
-            for noise in map(Noise, *block):
-                self.state, self.tuning, log_ratio = advance(
-                    self.landscape, self.steps, self.state, self.tuning, noise
-                )
-                ratios.append(log_ratio)
-                if (moves - len(ratios)) % every == 0:
-                    positions.append(self.state.position)
-                    energies.append(self.state.energy)
-                    slopes.append(self.state.gradient if gradients else log_ratio[:0])
+        # On small tensors autograd's bookkeeping takes a seventh of the time, even under no_grad.
+        with torch.inference_mode():
+            for block in draw_noise(moves, self.state.position, self.jitter, self.generator):
+                thresholds.append(block.threshold)
+                for noise in map(Noise, *block):
+                    self.state, self.tuning, log_ratio = advance(
+                        self.landscape, self.steps, self.state, self.tuning, noise
+                    )
+                    ratios.append(log_ratio)
+                    if (moves - len(ratios)) % every == 0:
+                        positions.append(self.state.position)
+                        energies.append(self.state.energy)
+                        slopes.append(self.state.gradient if gradients else log_ratio[:0])
         log_ratio = torch.stack(ratios)
         self.moves += moves
         self.divergences = self.divergences + diverged(log_ratio).sum(0)

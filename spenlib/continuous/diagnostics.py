@@ -26,10 +26,13 @@ ADVICE = {
 _FALSE_ALARM = 1e-3
 # The moves that a healthy chain may need for one independent draw.
 _MEMORY = 5
+# With fewer than twice this many draws of an input, a few rejections can look like a fault.
+_FEWEST = 12
 # The variance of chains' means, as a share of that within chains, at which warm-up may end and at
 # which draws are reported: R-hats of 1.05 and 1.1.
 _AGREEMENT, _DISAGREEMENT = 0.1, 0.2
-# A healthy chain with an unlucky step size still accepts this share of the target rate.
+# A healthy chain with an unlucky step size still accepts this share of the target rate, and all
+# of an input's chains twice as much.
 _UNLUCKY = 0.3
 # A smaller share of chains at rest changes no estimate by much.
 _IDLE = 0.01
@@ -109,7 +112,7 @@ def disagree(trace: Trace, metric: Metric, *, strict: bool = False) -> Tensor:
     """
     half = len(trace.position) // 2
     _, batch, count, dim = trace.position.shape
-    if half < 2:
+    if half < 2 or count * half < _FEWEST:
         return trace.accepted.new_zeros(batch)
     position, energy = trace.position[-2 * half :], trace.energy[-2 * half :]
     offsets = (position - position[-1, :, :1]).transpose(0, 1).flatten(1, 2)
@@ -120,12 +123,14 @@ def disagree(trace: Trace, metric: Metric, *, strict: bool = False) -> Tensor:
     if not strict:
         unit = within.sqrt().where(within > 0, 1).view(batch, 1, 1, 1, -1)
         between, within = _variances(((values - values.mean((1, 2, 3), True)) / unit).asinh())
-    independent = min(1 + len(trace.accepted) / 2 / _MEMORY, half)
+    moves = len(trace.accepted) // 2
+    independent = min(1 + moves / _MEMORY, half)
     freedom = 2 * count - 1, 2 * count * (independent - 1)
-    chance = fdtri(*freedom, 1 - _FALSE_ALARM / (batch * (dim + 1))) / independent
-    # Written so that NaN disagrees. A few rejections in a row can leave no variance within.
-    agree = between <= ((_AGREEMENT if strict else _DISAGREEMENT) + chance) * within
-    return ~(agree | ((within == 0) & (count * half < 4 * _MEMORY))).all(1)
+    # A chain shorter than its memory shows only a part of the variance within.
+    expected = 1 / independent + _MEMORY * (_MEMORY / moves) ** 2
+    chance = expected * float(fdtri(*freedom, 1 - _FALSE_ALARM / (batch * (dim + 1))))
+    # Written so that NaN disagrees.
+    return ~(between <= ((_AGREEMENT if strict else _DISAGREEMENT) + chance) * within).all(1)
 
 
 def _variances(values: Tensor) -> tuple[Tensor, Tensor]:
@@ -144,7 +149,9 @@ def stuck(trace: Trace, target: Tensor) -> Tensor:
     expected = count * (1 - _UNLUCKY * target[:, 0]) ** (moves - 1)
     surprise = torch.xlogy(idle, idle / expected) - idle + expected
     unlikely = (idle > expected) & (surprise > math.log(batch / _FALSE_ALARM))
-    return lost | (unlikely & (idle > _IDLE * count))
+    by_chance = batch * (1 - 2 * _UNLUCKY * target[:, 0]) ** (moves * count)
+    refused = ~trace.accepted.any(0).any(1) & (by_chance < _FALSE_ALARM)
+    return lost | refused | (unlikely & (idle > _IDLE * count))
 
 
 def too_coarse(energy: Tensor, rounding: float) -> Tensor:
@@ -156,7 +163,7 @@ def imprecise(trace: Trace, draws: Tensor, rounding: float) -> Tensor:
     """Say which inputs (B,) have energies or `draws` that are lost in rounding."""
     lowest = trace.energy.amin((0, 2))
     coarse = too_coarse(lowest, rounding) & lowest.isfinite()
-    if draws.shape[0] * draws.shape[2] < 4 * _MEMORY:
+    if draws.shape[0] * draws.shape[2] < 2 * _FEWEST:
         return coarse
     # Draws that span so few numbers of their dtype have lost the shape of the density.
     low, high = draws.amin((0, 2)), draws.amax((0, 2))

@@ -20,10 +20,12 @@ from spenlib.continuous.domains import Box, check_start
 from spenlib.continuous.kernel import begin_chains
 from spenlib.continuous.landscape import Energy, Landscape, landscape_of
 from spenlib.continuous.metric import narrowest
-from spenlib.continuous.warmup import USUAL_ACCEPTANCE, tune_step_size, warm_up_for, warm_up_until_agreed
+from spenlib.continuous.warmup import tune_step_size, warm_up_for, warm_up_until_agreed
 
 # The paper's number of leapfrog steps and acceptance rate.
 _STEPS, _ACCEPTANCE = 5, 0.75
+# An adapted trajectory gives a fresh draw whenever it is accepted, so rejections cost more.
+_AUTOMATIC_ACCEPTANCE = 0.85
 # How many batch items a warning lists.
 _LISTED = 10
 
@@ -62,8 +64,9 @@ def sample_hmc(
             the step size does.
         step_size: The initial step size: a number, or one for each chain, (B, K). Each
             trajectory uses between half and one and a half times the chain's step size.
-        target_acceptance: The acceptance rate that warm-up aims at: by default 0.75 if `warmup`
-            is given, and otherwise chosen for each input, higher where trajectories diverge.
+        target_acceptance: The acceptance rate that warm-up aims at: by default 0.85, or 0.75 if
+            `warmup` is given. That default rises for an input whose trajectories diverge, and
+            falls for one that infinite energies wall in.
         domain: A box to sample on, through a sigmoid. By default y is unconstrained.
         generator: The source of all randomness.
 
@@ -88,7 +91,7 @@ def sample_hmc(
     steps = _STEPS if steps is None else check_count("steps", steps)
     free_target = target_acceptance is None
     if free_target:
-        target_acceptance = USUAL_ACCEPTANCE if warmup is None else _ACCEPTANCE
+        target_acceptance = _AUTOMATIC_ACCEPTANCE if warmup is None else _ACCEPTANCE
     target = check_number("target_acceptance", target_acceptance, 0, 1, open=True)
     if warmup is not None:
         warmup = check_count("warmup", warmup, 0)
@@ -102,7 +105,7 @@ def sample_hmc(
         if warmup is None:
             apart = warm_up_until_agreed(chains, free_steps=free_steps, free_target=free_target)
         else:
-            warm_up_for(chains, warmup, free_steps=free_steps)
+            warm_up_for(chains, warmup, free_steps=free_steps, free_target=free_target)
         kept, info = _draw(chains, draws, start.dtype, domain, apart)
     never = ~chains.state.energy.isfinite().any(1)
     check_items(never, "the energy was never finite, at the starts or anywhere that was tried,")
@@ -163,7 +166,9 @@ def _begin(
     if domain is not None:
         landscape = domain.pull_back(landscape, position, density=True)
         position = domain.unconstrain(position)
-    tuning = begin_tuning(step_size.detach().to(position), position.new_full((len(start), 1), target))
+    tuning = begin_tuning(
+        step_size.detach().to(position), position.new_full((len(start), 1), target)
+    )
     state = begin_chains(landscape, position)
     dtype = state.energy.dtype if position.dtype == start.dtype else own.energy(start).dtype
     state = state._replace(energy=state.energy.to(torch.promote_types(dtype, position.dtype)))

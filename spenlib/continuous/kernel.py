@@ -45,8 +45,9 @@ def begin_chains(landscape: Landscape, position: Tensor) -> ChainState:
 
 
 def depart(state: ChainState, tuning: Tuning, noise: Noise) -> tuple[PhasePoint, Tensor]:
-    """Return where a trajectory starts, and its step size (B, K, 1)."""
-    step_size = (tuning.step_size * noise.jitter)[..., None]
+    """Return where a trajectory starts, and its step size on each axis, (B, K, D)."""
+    # Broadcasting over a short last axis is slow, and every step would do it twice.
+    step_size = (tuning.step_size * noise.jitter)[..., None].expand_as(noise.momentum).contiguous()
     return PhasePoint(state.position, noise.momentum, state.gradient), step_size
 
 
@@ -59,10 +60,10 @@ def arrive(
 ) -> tuple[ChainState, Tuning, Tensor]:
     """Accept or reject the end of a trajectory, and adapt the step size."""
     energy = energy_at(end.position)
-    released = (noise.momentum.square() - end.momentum.square()).sum(-1) / 2
+    released = (noise.momentum * noise.momentum - end.momentum * end.momentum).sum(-1)
     # An energy of minus infinity would be accepted, and hold its chain for ever.
     drop = state.energy - energy.nan_to_num(math.inf, math.inf, math.inf)
-    log_ratio = (drop + released).nan_to_num(-math.inf, math.inf, -math.inf)
+    log_ratio = drop.add(released, alpha=0.5).nan_to_num(-math.inf, math.inf, -math.inf)
     accepted = noise.threshold < log_ratio
     moved = accepted[..., None]
     state = ChainState(

@@ -17,7 +17,7 @@ _DENSE_AXES, _DENSE_ENTRIES = 512, 2**24
 # A chain counts for at most this many typical ones, so that a stray cannot set the metric.
 _HEAVIEST = 10.0
 # Correlations shrink by _RIDGE * D / samples, and by enough for float32 to invert them.
-_RIDGE, _LEAST_RIDGE = 0.05, 1e-4
+_RIDGE, _LEAST_RIDGE = 0.01, 1e-4
 # The least ridge bounds the condition number, and with it the iterations that converge.
 _ITERATIONS = 12
 
@@ -45,11 +45,17 @@ def whiten_gradient(gradient: Tensor, metric: Metric) -> Tensor:
     return gradient * metric[:, None] if metric.ndim == 2 else gradient @ metric
 
 
-def from_scales(scales: Tensor) -> Tensor:
-    """Return the metric of `scales` (B, D), in dense form where that is affordable."""
-    batch, dim = scales.shape
+def from_scales(diagonal: Tensor) -> Tensor:
+    """Return the metric with this `diagonal` (B, D), in dense form where that is affordable."""
+    batch, dim = diagonal.shape
     dense = 1 < dim <= _DENSE_AXES and batch * dim**2 <= _DENSE_ENTRIES
-    return scales.diag_embed() if dense else scales
+    return diagonal.diag_embed() if dense else diagonal
+
+
+def scales(metric: Metric) -> Tensor:
+    """Return each axis's scale (B, D), given the axes before it."""
+    assert metric is not None
+    return metric if metric.ndim == 2 else metric.diagonal(dim1=1, dim2=2)
 
 
 def deviations(position: Tensor, gradient: Tensor, metric: Tensor) -> tuple[Tensor, Tensor]:
@@ -93,8 +99,7 @@ def refit(metric: Tensor, moves: Tensor, slopes: Tensor, reach: float) -> Tensor
         root, failed = torch.linalg.cholesky_ex(_geometric_mean(covariance, precision))
         rescaled = metric * scale[:, None]
         fitted = (rescaled @ root).where(failed[:, None, None] == 0, rescaled)
-    diagonal = fitted if fitted.ndim == 2 else fitted.diagonal(dim1=1, dim2=2)
-    sound = fitted.flatten(1).isfinite().all(1) & (diagonal > 0).all(1)
+    sound = fitted.flatten(1).isfinite().all(1) & (scales(fitted) > 0).all(1)
     return fitted.where(sound.view(-1, *[1] * (metric.ndim - 1)), metric)
 
 
@@ -137,8 +142,8 @@ def width(moves: Tensor) -> Tensor:
 
 def narrowest(metric: Tensor) -> Tensor:
     """Return about the least length (B,) to which `metric` stretches a unit vector."""
+    unit = scales(metric).amin(1)
     if metric.ndim == 2:
-        return metric.amin(1)
-    unit = metric.diagonal(dim1=1, dim2=2).amin(1)
+        return unit
     inverse = whiten(unit[:, None].expand(-1, metric.shape[1]).diag_embed(), metric)
     return unit / (inverse @ _longest(inverse).mT).norm(dim=(1, 2))

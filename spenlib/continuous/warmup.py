@@ -14,7 +14,7 @@ from spenlib.continuous.chains import Chains, Trace, diverged
 from spenlib.continuous.diagnostics import disagree, too_coarse
 from spenlib.continuous.kernel import ChainState
 from spenlib.continuous.landscape import Landscape
-from spenlib.continuous.metric import deviations, from_scales, refit, width
+from spenlib.continuous.metric import deviations, from_scales, refit, scales, width
 
 # The limits of a warm-up that waits for agreement, and of an adapted trajectory.
 _MOST_MOVES, _MOST_STEPS = 2500, 128
@@ -31,14 +31,20 @@ _TUNING_MOVES = 30
 _SAMPLES, _SHORTEST, _LONGEST = 600, 40, 200
 # A trajectory's duration in standard deviations of the widest direction. A Gaussian forgets its
 # start at pi / 2; a little more makes up for rejections.
-_DURATION = 1.9
-# The most that heavy tails lengthen it.
-_HEAVY_TAILS = 2.0
+_DURATION = 1.95
+# Falling short by this part of a step costs less than another step.
+_SHORTFALL = 0.3
+# A duration that is fitted need not vary much to avoid a period.
+_JITTER = 0.25
+# The most that heavy tails lengthen it, and the excess of width that may be mere noise.
+_HEAVY_TAILS, _WIDTH_NOISE = 2.0, 1.1
+# A metric has settled when a new fit changes no scale by more than this logarithm.
+_SETTLED = 0.5
 # Nats above the lowest chain, plus nats for each axis, beyond which a place has no weight.
 _STRAY, _STRAY_PER_AXIS = 50.0, 10.0
-# The acceptance rates to aim at: as a rule; where over _ROUGH of the trajectories diverge, so that
-# some narrow part needs shorter steps; and where walls reject, which only short moves avoid.
-USUAL_ACCEPTANCE, _CAREFUL, _WALLED, _ROUGH = 0.8, 0.95, 0.5, 0.002
+# The acceptance rates to aim at: where over _ROUGH of the trajectories diverge, so that some narrow
+# part needs shorter steps; and where walls reject, which only very short moves avoid.
+_CAREFUL, _WALLED, _ROUGH = 0.95, 0.5, 0.002
 
 
 def tune_step_size(chains: Chains, moves: int) -> None:
@@ -51,7 +57,7 @@ def tune_step_size(chains: Chains, moves: int) -> None:
     chains.skip(fixed)
 
 
-def warm_up_for(chains: Chains, moves: int, *, free_steps: bool) -> None:
+def warm_up_for(chains: Chains, moves: int, *, free_steps: bool, free_target: bool) -> None:
     """Tune the step size and the metric in exactly `moves` moves.
 
     It reads one number from the device, before the last window, and only with `free_steps`.
@@ -60,29 +66,32 @@ def warm_up_for(chains: Chains, moves: int, *, free_steps: bool) -> None:
         return tune_step_size(chains, moves)
     last = max(moves // 5, _TUNING_MOVES)
     duration = _scout(chains, min(_SCOUTS, (moves - last) // _SCOUT_MOVES))
-    length, walled = _SHORTEST, torch.zeros_like(duration, dtype=torch.bool)
+    length, usual = _SHORTEST, chains.tuning.target
     while (left := moves - last - chains.moves - _TUNING_MOVES) >= _SHORTEST // 2:
         _settle(chains, _TUNING_MOVES)
         # A window takes all that is left if the next, twice as long, would not fit.
         trace = _watch(chains, length if left >= 3 * length + _TUNING_MOVES else left)
-        duration, walled, length = _learn(chains, trace, _REACH), _walled(trace), 2 * length
+        duration, length = _learn(chains, trace, _REACH).where(~_walled(trace), 0), 2 * length
+        if free_target:
+            _aim(chains, trace, usual)
     third = (moves - chains.moves) // 3
     chains.skip(third)
     if free_steps and not duration.is_meta:
-        chains.steps = _steps_for(chains, duration.where(~walled, 0))
+        chains.steps = _steps_for(chains, duration)
     _settle(chains, moves - chains.moves - third)
     chains.skip(third)
 
 
 def warm_up_until_agreed(chains: Chains, *, free_steps: bool, free_target: bool) -> Tensor:
-    """Tune everything until two windows in a row find that every input's chains agree.
+    """Tune everything until two windows in a row find agreement, and the metric has settled.
 
     Returns:
         Which inputs' chains still disagreed in both of the last two windows, (B,).
     """
     duration = _scout(chains, _SCOUTS)
     _, count, dim = chains.state.position.shape
-    length = min(max(max(_SAMPLES, 4 * dim) // count, _SHORTEST), _LONGEST)
+    length = max(min(_SAMPLES // count, _LONGEST), min(4 * dim // count, _SAMPLES), _SHORTEST)
+    usual = chains.tuning.target
     apart, needed = torch.ones_like(duration, dtype=torch.bool), duration
     while True:
         chains.skip(_TUNING_MOVES // 2)
@@ -93,19 +102,23 @@ def warm_up_until_agreed(chains: Chains, *, free_steps: bool, free_target: bool)
             # Steps beyond those that an input needs buy it accuracy, not distance.
             chains.steps = _steps_for(chains, needed)
             fitting = chains.tuning.step_size.minimum(duration[:, None] / chains.steps)
-            chains.tuning = chains.tuning._replace(step_size=fitting)
+            chains.tuning, chains.jitter = chains.tuning._replace(step_size=fitting), _JITTER
         trace = _watch(chains, length)
         before, apart = apart, disagree(trace, chains.tuning.metric, strict=True)
-        hopeless = _hopeless(chains, trace)
-        left = _MOST_MOVES - chains.moves - _TUNING_MOVES
-        if left < length or (hopeless | ~(before | apart)).all():
-            return before & apart
-        duration, walled = _learn(chains, trace, _REACH), _walled(trace)
-        needed = duration.where(~(hopeless | walled), 0)
+        hopeless, watched = _hopeless(chains, trace), chains.tuning
+        duration = _learn(chains, trace, _REACH)
+        needed = duration.where(~(hopeless | _walled(trace)), 0)
         if free_target:
-            chains.tuning = chains.tuning._replace(target=_target(chains, trace, walled))
-        if (apart & ~hopeless).any():
-            length = 2 * length if left >= 4 * length + _TUNING_MOVES else left
+            _aim(chains, trace, usual)
+        change = (scales(chains.tuning.metric) / scales(watched.metric)).log().abs().amax(1)
+        unsettled = ((apart | (change > _SETTLED)) & ~hopeless).any()
+        left = _MOST_MOVES - chains.moves - _TUNING_MOVES
+        if left < length or not (unsettled or (before & ~hopeless).any()):
+            # The draws come from the very kernel that was watched.
+            chains.tuning = watched
+            return before & apart
+        if unsettled:
+            length = 3 * length // 2 if left >= 3 * length + _TUNING_MOVES else left
 
 
 def _scout(chains: Chains, windows: int) -> Tensor:
@@ -145,9 +158,8 @@ def _settle(chains: Chains, moves: int) -> None:
     lowest, best = energy.min(1, keepdim=True)
     gap = energy - lowest
     # A chain that is falling fast may be on its way to another mode.
-    stray = (gap > _STRAY + _STRAY_PER_AXIS * chains.state.position.shape[-1]) & ~(
-        before - energy > gap
-    )
+    falling = before - energy > gap
+    stray = (gap > _STRAY + _STRAY_PER_AXIS * chains.state.position.shape[-1]) & ~falling
     source = best.where(stray, torch.arange(energy.shape[1], device=energy.device))
     rows = torch.arange(len(energy), device=energy.device)[:, None]
     chains.state = ChainState(*(part[rows, source] for part in chains.state))
@@ -172,9 +184,9 @@ def _learn(chains: Chains, trace: Trace, reach: float) -> Tensor:
     # Heavy tails take longer to cross than their variance says.
     squares = moves.square()
     kurtosis = (squares.square().mean(1) / squares.mean(1).square()).mean(1)
-    tails = (kurtosis / 3).nan_to_num(1).clamp(1, _HEAVY_TAILS)
-    # Whitening leaves no direction narrower than one, unless the chains have yet to cross it.
-    return _DURATION * tails * width(moves).nan_to_num(1).clamp(min=1)
+    tails = (kurtosis / 3).sqrt().nan_to_num(1).clamp(1, _HEAVY_TAILS)
+    # A whitened Gaussian has width one, however little of it the chains have crossed.
+    return _DURATION * (tails * width(moves) / _WIDTH_NOISE).nan_to_num(1).clamp(min=1)
 
 
 def _restart(chains: Chains, metric: Tensor) -> None:
@@ -185,7 +197,8 @@ def _restart(chains: Chains, metric: Tensor) -> None:
 
 def _steps_for(chains: Chains, duration: Tensor) -> int:
     """Return the steps that last `duration` (B,) for every input, growing at most threefold."""
-    steps = (duration / middle(chains.tuning.step_size)[:, 0]).max().ceil()
+    steps = (duration / middle(chains.tuning.step_size)[:, 0]).max()
+    steps = (steps - _SHORTFALL).ceil()
     return int(steps.clamp(2, min(3 * chains.steps, _MOST_STEPS)))
 
 
@@ -196,12 +209,12 @@ def _walled(trace: Trace) -> Tensor:
     return (~finite).sum((0, 2)) > 10 * error
 
 
-def _target(chains: Chains, trace: Trace, walled: Tensor) -> Tensor:
-    """Choose each input's next target acceptance rate, (B, 1)."""
+def _aim(chains: Chains, trace: Trace, usual: Tensor) -> None:
+    """Choose each input's next target acceptance rate. Once careful, it stays so."""
     unstable = diverged(trace.log_ratio) & trace.log_ratio.isfinite()
     rough = unstable.float().mean((0, 2)) > _ROUGH
-    target = chains.tuning.target.clamp(min=USUAL_ACCEPTANCE)
-    return target.where(~rough[:, None], _CAREFUL).where(~walled[:, None], _WALLED)
+    target = chains.tuning.target.maximum(usual).where(~rough[:, None], _CAREFUL)
+    chains.tuning = chains.tuning._replace(target=target.where(~_walled(trace)[:, None], _WALLED))
 
 
 def _hopeless(chains: Chains, trace: Trace) -> Tensor:
