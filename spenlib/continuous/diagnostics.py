@@ -155,7 +155,7 @@ def stuck(trace: Trace, target: Tensor) -> Tensor:
 
 
 def too_coarse(energy: Tensor, rounding: float) -> Tensor:
-    """Say which energies are too large, at their `rounding`, to tell likely points from unlikely ones."""
+    """Say which energies are so large that their `rounding` distorts the density."""
     return energy.abs() * rounding > _COARSE
 
 
