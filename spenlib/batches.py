@@ -1,28 +1,17 @@
 """Training data in any of its forms, as a stream of batches."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Generator, Tensor
 
-from spenlib.checks import check_finite, check_tensor, tensors_in
+from spenlib.checks import check_finite, check_tensor
+from spenlib.nested import leaves, map_tensors
 from spenlib.randomness import permutation
 
 Batch = Sequence[Any]
 """The arguments of a loss: tensors with one row an example, or tuples or dictionaries of them."""
 Data = Batch | Iterable[Batch]
-
-
-def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
-    """Apply `function` to every tensor in nested tuples, lists and dictionaries."""
-    if isinstance(value, Tensor):
-        return function(value)
-    if isinstance(value, (list, tuple)):
-        items = [map_tensors(function, item) for item in value]
-        return value._make(items) if hasattr(value, "_make") else type(value)(items)
-    if isinstance(value, Mapping):
-        return {key: map_tensors(function, item) for key, item in value.items()}
-    return value
 
 
 def holds_rows(name: str, data: Data) -> bool:
@@ -39,7 +28,7 @@ def holds_rows(name: str, data: Data) -> bool:
     if not isinstance(data, Sequence) or all(isinstance(item, list | tuple) for item in data):
         return False
     lengths = []
-    for label, tensor in tensors_in(name, data):
+    for label, tensor in leaves(name, data):
         check_tensor(label, tensor, floating=False)
         check_finite(label, tensor)
         lengths.append(len(tensor))
@@ -50,7 +39,7 @@ def holds_rows(name: str, data: Data) -> bool:
 
 def first_tensor(batch: Batch) -> Tensor:
     """Return a tensor that has the batch's length and device."""
-    return next(value for _, value in tensors_in("batch", batch) if isinstance(value, Tensor))
+    return next(value for _, value in leaves("batch", batch) if isinstance(value, Tensor))
 
 
 def shuffled(data: Batch, size: int, generator: Generator | None) -> Iterator[Batch]:

@@ -3,13 +3,15 @@
 import functools
 import math
 import numbers
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection
 from contextvars import ContextVar
 from typing import Any
 
 import psutil
 import torch
 from torch import Tensor
+
+from spenlib.nested import leaves
 
 TRACING = ContextVar("tracing", default=False)
 """Set while a function is being recorded as a graph."""
@@ -89,22 +91,13 @@ def check_finite(name: str, value: Tensor) -> None:
         check_items(~value.isfinite(), f"{name} must be finite, but holds NaN or infinity")
 
 
-def tensors_in(name: str, value: Any) -> Iterator[tuple[str, Any]]:
-    """Yield all that nested tuples, lists and dictionaries hold, each with its name."""
-    if isinstance(value, Mapping | list | tuple):
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from tensors_in(f"{name}[{key!r}]", item)
-    else:
-        yield name, value
-
-
 def check_inputs(x: Any, *, nested: bool) -> None:
     """Require finite inputs (B, ...) or, for an encoder, a tuple or a dictionary of them."""
     if not isinstance(x, Tensor) and not nested:
         raise TypeError(
             f"x must be a torch.Tensor, or else have an encoder, got {type(x).__name__}"
         )
-    for name, tensor in tensors_in("x", x):
+    for name, tensor in leaves("x", x):
         if isinstance(tensor, Tensor):
             check_tensor(name, tensor, floating=False)
             check_finite(name, tensor)

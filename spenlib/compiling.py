@@ -10,7 +10,7 @@ generator gives the same noise as without compiling.
 import contextlib
 import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,8 +18,10 @@ from torch import Generator, Tensor
 from torch.overrides import TorchFunctionMode
 
 from spenlib.checks import TRACING
+from spenlib.nested import map_tensors, refill
 from spenlib.products import THIN_PRODUCTS
 
+_PLACE = torch.empty(0)
 _DRAWS = {torch.rand, torch.randn, torch.randint, torch.randperm}
 _OPTIONS: dict[str, Any] = {
     "cpp_wrapper": True,  # No Python between kernels.
@@ -27,7 +29,17 @@ _OPTIONS: dict[str, Any] = {
     "fallback_random": True,  # Dropout draws as it does uncompiled.
     "cpp.enable_floating_point_contract_flag": "fast",  # Fused multiply-add.
 }
-_GRAPHS: dict[Hashable, tuple[Any, dict[int, Tensor]]] = {}
+
+
+class _Graph(NamedTuple):
+    """A compiled function of flat tensors, the form of its result, and the reached tensors, by position, that became constants in it."""
+
+    run: Callable[..., Sequence[Tensor]]
+    form: Any
+    constants: dict[int, Tensor]
+
+
+_GRAPHS: dict[Hashable, _Graph] = {}
 
 
 def _is_draw(function: Callable[..., Any], kwargs: dict[str, Any]) -> bool:
@@ -99,7 +111,9 @@ class _GivenNoise(TorchFunctionMode):
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        return next(self.noise) if function in _DRAWS else function(*args, **kwargs or {})
+        if function in _DRAWS and (noise := next(self.noise, None)) is not None:
+            return noise
+        return function(*args, **kwargs or {})
 
 
 def _kind(tensor: Tensor) -> Hashable:
@@ -118,20 +132,28 @@ def _rehearsal(record: _Record) -> Iterator[None]:
         record.undo()
 
 
-def _compile(function: Callable[..., Any], arguments: Sequence[Tensor], record: _Record) -> Any:
-    """Compile `function` as a graph of its arguments, its noise and the tensors that it reaches.
+def _recorded(function: Callable[..., Any], arguments: Sequence[Tensor]) -> _Record:
+    record = _Record(arguments)
+    with _rehearsal(record), record:
+        function(*arguments)
+    return record
 
-    Returns:
-        The graph, and the values of any reached tensors that became constants in it, by position.
-    """
+
+def _compile(function: Callable[..., Any], arguments: Sequence[Tensor], record: _Record) -> _Graph:
+    """Compile `function` as a graph of its arguments, its noise and the tensors that it reaches."""
     # torch.compile runs this same backend, behind guards that the record makes needless and that
     # would add a third to the time of a small step.
     from torch._inductor import compile as inductor
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    def whole(*_: Tensor) -> Any:
+    form, outputs = None, list[Tensor]()
+
+    def whole(*_: Tensor) -> list[Tensor]:
+        nonlocal form
         with _GivenNoise(record.noise):
-            return function(*arguments)
+            result = function(*arguments)
+        form = map_tensors(lambda tensor: outputs.append(tensor) or _PLACE, result)
+        return outputs
 
     inputs = [*arguments, *record.noise, *(tensor for tensor, _ in record.reached)]
     try:
@@ -154,7 +176,7 @@ def _compile(function: Callable[..., Any], arguments: Sequence[Tensor], record: 
     try:
         # The graph already holds autocast's casts.
         with torch.no_grad(), torch.autocast(inputs[0].device.type, enabled=False):
-            return inductor(graph, [tensor.detach() for tensor in inputs], _OPTIONS), constants
+            run = inductor(graph, [tensor.detach() for tensor in inputs], _OPTIONS)
     except RuntimeError as error:
         if "No working C++ compiler" not in str(error):
             raise
@@ -162,6 +184,11 @@ def _compile(function: Callable[..., Any], arguments: Sequence[Tensor], record: 
             "compile=True needs a C++ compiler, and PyTorch found none. Install g++ or clang++, "
             "or name yours in the variable CXX. compile=False needs none."
         ) from None
+    return _Graph(run, form, constants)
+
+
+def _called(graph: Callable[..., Any], fixed: Sequence[Tensor]) -> Callable[..., Any]:
+    return lambda *inputs: graph(*inputs, *fixed)
 
 
 def _replayed(graph: Callable[..., Any], fixed: Sequence[Tensor]) -> Callable[..., Any]:
@@ -183,34 +210,48 @@ def _replayed(graph: Callable[..., Any], fixed: Sequence[Tensor]) -> Callable[..
     return run
 
 
-def compiled(
-    function: Callable[..., Sequence[Tensor]],
-    arguments: Sequence[Tensor],
-    *,
-    sample: Callable[[], Any] | None = None,
-    settings: Hashable = None,
-) -> Callable[..., Sequence[Tensor]]:
-    """Return `function` compiled for tensors like `arguments`. Nothing is changed until it is called.
+class Compiler:
+    """Runs functions as graphs, for the length of one run of training or sampling.
 
     Args:
-        function: Maps tensors to a sequence of tensors. It may change other tensors in place.
-        arguments: Examples of its arguments.
-        sample: Run for the record in place of `function`, to save time. It must reach the same
-            tensors, and call all code that may differ from one use to the next.
-        settings: Whatever else decides what `function` does, when there is a `sample`.
+        sample: Run once for the record, in place of each function, to save time. It must reach
+            the tensors that they reach, and call all code that may differ from run to run.
     """
-    # Tracing tells tensors apart by identity, so no argument may be one that is also reached.
-    arguments = [
-        tensor.detach().clone(memory_format=torch.contiguous_format) for tensor in arguments
-    ]
-    record, device = _Record(arguments), arguments[0].device.type
-    with _rehearsal(record), record:
-        sample() if sample else function(*arguments)
-    precision = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
-    key = settings, precision, torch.get_num_threads(), *map(_kind, arguments), *record.calls
-    fixed, draws = [tensor.detach() for tensor, _ in record.reached], record.draws
-    graph, constants = _GRAPHS.get(key, (None, {}))
-    if graph is None or not all(torch.equal(fixed[at], old) for at, old in constants.items()):
-        graph, constants = _GRAPHS[key] = _compile(function, arguments, record)
-    bound = _replayed(graph, fixed) if device == "cuda" else lambda *inputs: graph(*inputs, *fixed)
-    return lambda *given: bound(*[one.contiguous() for one in given], *[draw() for draw in draws])
+
+    def __init__(self, sample: Callable[[], Any] | None = None) -> None:
+        self.bound: dict[Hashable, Callable[[list[Tensor]], Any]] = {}
+        self.record = None if sample is None else _recorded(sample, [])
+        if self.record:
+            self.record.draws, self.record.noise = [], []
+
+    def __call__(self, name: Hashable, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Return ``function(*arguments)``. Arguments and result are tensors, nested or not.
+
+        The function may change the tensors that it reaches, in place. Within a run, `name` must
+        tell it from any other that takes arguments of the same shapes.
+        """
+        tensors: list[Tensor] = []
+        map_tensors(tensors.append, arguments)
+        kind = name, *[(tensor.shape, tensor.dtype) for tensor in tensors]
+        if (bound := self.bound.get(kind)) is None:
+            bound = self.bound[kind] = self._bind(
+                kind, lambda *given: function(*refill(arguments, given)), tensors
+            )
+        return bound([tensor.contiguous() for tensor in tensors])
+
+    def _bind(
+        self, kind: Hashable, function: Callable[..., Any], tensors: Sequence[Tensor]
+    ) -> Callable[[list[Tensor]], Any]:
+        def copies() -> list[Tensor]:
+            # Tracing tells tensors apart by identity, so none may be one that is also reached.
+            return [one.detach().clone(memory_format=torch.contiguous_format) for one in tensors]
+
+        record, device = self.record or _recorded(function, copies()), tensors[0].device
+        precision = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
+        key = kind, device, precision, torch.get_num_threads(), *record.calls
+        fixed, draws = [tensor.detach() for tensor, _ in record.reached], record.draws
+        graph = _GRAPHS.get(key)
+        if not (graph and all(torch.equal(fixed[at], old) for at, old in graph.constants.items())):
+            graph = _GRAPHS[key] = _compile(function, copies(), record)
+        run = (_replayed if device.type == "cuda" else _called)(graph.run, fixed)
+        return lambda given: refill(graph.form, run(*given, *[draw() for draw in draws]))

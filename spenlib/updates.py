@@ -2,16 +2,17 @@
 
 import functools
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Generator, Tensor, nn
 from torch.optim import Optimizer
 
-from spenlib.batches import Batch, map_tensors
+from spenlib.batches import Batch
 from spenlib.checks import check_positive
-from spenlib.compiling import compiled
+from spenlib.compiling import Compiler
+from spenlib.nested import map_tensors
 
 # By default a gradient may be this many times the running mean of the norms before it.
 _SPIKE, _MEMORY = 4.0, 0.9
@@ -88,8 +89,7 @@ class Update:
         if not parameters:
             raise ValueError("the model has no parameter to train")
         self.model, self.parameters, self.optimizers = model, parameters, optimizers
-        self.generator, self.compile = generator, compile
-        self.graphs: dict[Hashable, Callable[..., Sequence[Tensor]]] = {}
+        self.generator, self.compiler = generator, Compiler() if compile else None
         self.first_options: Mapping[str, Any] = {}
         if clip == "auto":
             self.clip = 1.0 if optimizers else None
@@ -113,8 +113,8 @@ class Update:
         if step == 1:
             self.first_options = options
         # The first step is never compiled, so that it can check the arguments.
-        if self.compile and step > 1:
-            report, *gradients = self._compiled_step(batch, options)
+        if self.compiler and step > 1:
+            report, *gradients = self._compiled_step(self.compiler, batch, options)
             for parameter, gradient in zip(self.reached, gradients, strict=False):
                 parameter.grad = gradient
         else:
@@ -162,7 +162,9 @@ class Update:
             return gradient
         return gradient.to_dense() if self.adam else gradient.coalesce().values()
 
-    def _compiled_step(self, batch: Batch, options: Mapping[str, Any]) -> Sequence[Tensor]:
+    def _compiled_step(
+        self, compiler: Compiler, batch: Batch, options: Mapping[str, Any]
+    ) -> Sequence[Tensor]:
         """Run :meth:`_step` as a graph, of which there is one for each kind of arguments."""
         objective = self.model.loss
         if isinstance(self.model, Trainable):
@@ -174,23 +176,21 @@ class Update:
             else value
             for name, value in options.items()
         }
-        tensors: list[Tensor] = []
-        kind = repr(map_tensors(lambda one: tensors.append(one) or one.shape, (batch, options)))
-        if kind not in self.graphs:
 
-            def step(*given: Tensor) -> list[Tensor]:
-                supply = iter(given)
-                return self._step(objective, *map_tensors(lambda _: next(supply), (batch, options)))
-
+        def step(batch: Batch, options: Mapping[str, Any]) -> list[Tensor]:
             before = dict(self.model.named_buffers())
-            self.graphs[kind] = compiled(step, tensors)
+            result = self._step(objective, batch, options)
             for name, buffer in self.model.named_buffers():
                 if buffer is not before.get(name):
                     raise ValueError(
-                        f"compile=True cannot follow the buffer {name.rpartition('.')[2]!r}, "
-                        "which is reassigned: update it in place, with copy_"
+                        f"compile=True cannot follow the buffer {name!r}, which is reassigned: "
+                        "update it in place, with copy_"
                     )
-        return self.graphs[kind](*tensors)
+            return result
+
+        settings = repr(map_tensors(lambda _: None, (batch, options)))
+        result: Sequence[Tensor] = compiler(settings, step, batch, options)
+        return result
 
     def _limited(self, norm: Tensor) -> Tensor:
         """Return the norm that a gradient may keep."""

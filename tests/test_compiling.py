@@ -89,7 +89,7 @@ def test_changed_work_never_meets_an_old_graph():
         def function(x):
             return [factor * x + tensor + torch.from_numpy(array)]
 
-        return compiling.compiled(function, [torch.ones(2)])(torch.ones(2))[0].tolist()
+        return compiling.Compiler()("sum", function, torch.ones(2))[0].tolist()
 
     one = np.ones(2, np.float32)
     assert run(2, torch.ones(2), one) == [4, 4]
@@ -109,7 +109,7 @@ def test_what_cannot_be_compiled_is_refused_and_loses_nothing():
 
     reassigning = Reassigning()
     reassigning.register_buffer("last", torch.zeros(()))
-    for energy, message in [(branching, "reads no tensor's value"), (reassigning, "'last'")]:
+    for energy, message in [(branching, "reads no tensor's value"), (reassigning, "'energy.last'")]:
         model, data, _ = end_to_end(energy)
         with pytest.raises(ValueError, match=message):
             sl.train(model, data, compile=True, progress=False)
@@ -164,3 +164,28 @@ def test_the_route_for_large_products_is_a_linear_layer(g):
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
     slopes = (torch.autograd.grad(value.square().mean(), parts) for value in (found, expected))
     torch.testing.assert_close(*slopes)
+
+
+@needs_compiler
+@pytest.mark.parametrize(
+    ("energy", "warmup"), [(hyper, 3), (Own, None)], ids=["built-in, fixed", "own, adapted"]
+)
+def test_compiled_sampling_gives_the_eager_draws_and_compiles_once(energy, warmup, device):
+    def run(compile, seed):
+        model = energy().to(device, torch.float64)
+        x, start = X[:2].to(device).double(), Y[:8].view(2, 12, 2).to(device).double()
+        options = {"domain": sl.Box(-1, 2), "steps": 2} if warmup else {}
+        return sl.sample_hmc(
+            model, x, start, 7, warmup, compile=compile, generator=seeded(seed), **options
+        )[0]
+
+    counts = [len(compiling._GRAPHS)]
+    for seed in range(2):
+        found, expected = run(True, seed), run(False, seed)
+        # Hundreds of adapting moves magnify rounding, so those draws agree in distribution only.
+        if warmup:
+            torch.testing.assert_close(found, expected)
+        torch.testing.assert_close(found.mean((0, 2)), expected.mean((0, 2)), atol=0.4, rtol=0)
+        torch.testing.assert_close(found.std((0, 2)), expected.std((0, 2)), atol=0.3, rtol=0)
+        counts.append(len(compiling._GRAPHS))
+    assert counts[0] < counts[1] == counts[2]

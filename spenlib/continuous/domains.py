@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,7 +10,7 @@ from torch.nn import functional
 
 from spenlib.checks import check_count, check_items
 from spenlib.continuous.landscape import Landscape
-from spenlib.units import Units, target_range
+from spenlib.units import Placed, Units, target_range
 
 PerAxis = float | Sequence[float] | Tensor
 """One number for all D axes, or one for each."""
@@ -185,7 +186,7 @@ def region_for(region: Region | None, dim: int) -> Region:
     return copy.deepcopy(region)
 
 
-def region_around(y: Tensor, dim: int, current: Region, domain: Box | None) -> Box | None:
+def _region_around(y: Tensor, dim: int, current: Region, domain: Box | None) -> Box | None:
     """Return a box for the targets `y`, or None if the `current` region suits them."""
     if (limits := target_range(y, dim)) is None:
         return None
@@ -207,3 +208,9 @@ def region_around(y: Tensor, dim: int, current: Region, domain: Box | None) -> B
     floor, size = domain.read()
     low, high = (low - room).maximum(floor), (high + room).minimum(floor + size)
     return Box(low, high) if (low < high).all() else None
+
+
+def move_to_targets(energy: Any, y: Tensor, domain: Box | Simplex | None) -> None:
+    """Give an untrained built-in energy with no region of its own one that suits the targets."""
+    if isinstance(energy, Placed) and energy.is_free() and not isinstance(domain, Simplex):
+        energy.adopt(_region_around(y, energy.y_dim, energy.region, domain) or energy.region)

@@ -13,6 +13,7 @@ from spenlib.checks import (
     check_positive,
     check_tensor,
 )
+from spenlib.compiling import Compiler
 from spenlib.continuous.adaptation import begin_tuning
 from spenlib.continuous.chains import Chains
 from spenlib.continuous.diagnostics import ADVICE, HMCInfo, disagree, imprecise, stuck
@@ -21,6 +22,7 @@ from spenlib.continuous.kernel import begin_chains
 from spenlib.continuous.landscape import Energy, Landscape, landscape_of
 from spenlib.continuous.metric import narrowest
 from spenlib.continuous.warmup import tune_step_size, warm_up_for, warm_up_until_agreed
+from spenlib.threads import threads_for
 
 # The paper's number of leapfrog steps and acceptance rate.
 _STEPS, _ACCEPTANCE = 5, 0.75
@@ -41,6 +43,7 @@ def sample_hmc(
     step_size: float | Tensor = 0.1,
     target_acceptance: float | None = None,
     domain: Box | None = None,
+    compile: bool = False,
     generator: Generator | None = None,
 ) -> tuple[Tensor, HMCInfo]:
     r"""Draw from :math:`p(y \mid x) \propto e^{-E_x(y)}`, with K chains for each input.
@@ -68,6 +71,8 @@ def sample_hmc(
             `warmup` is given. That default rises for an input whose trajectories diverge, and
             falls for one that infinite energies wall in.
         domain: A box to sample on, through a sigmoid. By default y is unconstrained.
+        compile: Whether to run the moves as compiled graphs, which needs a C++ compiler. Each move
+            is the same within rounding, though long chains may drift apart.
         generator: The source of all randomness.
 
     Returns:
@@ -99,8 +104,10 @@ def sample_hmc(
         # Shapes alone cannot agree, and do not depend on the warm-up.
         warmup = 0
 
-    with torch.no_grad():
-        chains = _begin(energy, x, start, steps, step_size, target, domain, generator)
+    with torch.no_grad(), threads_for(start.numel()) as gauge:
+        with gauge:
+            chains = _begin(energy, x, start, steps, step_size, target, domain, generator)
+        _compile_if(compile, chains)
         apart = None
         if warmup is None:
             apart = warm_up_until_agreed(chains, free_steps=free_steps, free_target=free_target)
@@ -124,15 +131,30 @@ def run_chains(
     warmup: int,
     steps: int,
     step_size: Tensor,
-    target_acceptance: float,
+    scales: Tensor | None,
     domain: Box | None,
+    compile: bool,
     generator: Generator | None,
 ) -> tuple[Tensor, HMCInfo]:
-    """Sample by the paper's protocol, on checked arguments, never waiting for the device."""
+    """Sample by the paper's protocol, on checked arguments, never waiting for the device.
+
+    Axis d moves at ``scales[d]`` times the step size.
+    """
     _check_draws(draws, start)
-    chains = _begin(energy, x, start, steps, step_size, target_acceptance, domain, generator)
+    chains = _begin(energy, x, start, steps, step_size, _ACCEPTANCE, domain, generator)
+    if scales is not None:
+        chains.tuning = chains.tuning._replace(metric=scales.expand(len(start), -1))
+    _compile_if(compile, chains)
     tune_step_size(chains, warmup)
     return _draw(chains, draws, start.dtype, domain)
+
+
+def _compile_if(compile: bool, chains: Chains) -> None:
+    if compile:
+        landscape, position = chains.landscape, chains.state.position
+        chains.compiler = Compiler(
+            lambda: (landscape.energy(position), landscape.gradient(position))
+        )
 
 
 def _check_draws(draws: int, start: Tensor) -> int:

@@ -16,7 +16,7 @@ from spenlib.checks import (
     is_tracing,
 )
 from spenlib.continuous.coordinates import Coordinates, Domain
-from spenlib.continuous.domains import Box, region_around, region_for
+from spenlib.continuous.domains import Box, move_to_targets, region_for
 from spenlib.continuous.landscape import (
     Energy,
     Landscape,
@@ -108,10 +108,7 @@ class RandomizedSPEN(Trainable):
 
     def see_targets(self, y: Tensor) -> None:
         """Move an untrained energy and its starts to the targets, if nobody gave a region."""
-        energy, domain = self.energy, self.domain
-        if isinstance(energy, Placed) and energy.is_free() and isinstance(domain, Box | None):
-            if box := region_around(y, energy.y_dim, energy.region, domain):
-                energy.adopt(box)
+        move_to_targets(self.energy, y, self.domain)
 
     def _prepare(
         self, x: Any, generator: Generator | None, learning: bool

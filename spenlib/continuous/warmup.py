@@ -51,10 +51,8 @@ def tune_step_size(chains: Chains, moves: int) -> None:
     """Warm up as the paper does: each chain tunes its own step size, and nothing else."""
     # A step size depends on where its chain has just been, which would bias the first draws.
     # The last moves, at a fixed step size, forget that.
-    fixed = min(moves // 3, 50)
-    chains.skip(moves - fixed)
+    chains.skip(moves, fixed=min(moves // 3, 50))
     chains.tuning = freeze(chains.tuning)
-    chains.skip(fixed)
 
 
 def warm_up_for(chains: Chains, moves: int, *, free_steps: bool, free_target: bool) -> None:
