@@ -1,5 +1,7 @@
 """Continuous relaxations of matching and top-k, the alternatives to a direct loss."""
 
+import math
+
 import torch
 from torch import Generator, Tensor
 
@@ -11,24 +13,33 @@ from spenlib.checks import (
     check_positive,
     check_tensor,
 )
+from spenlib.discrete.masks import join_masks
+from spenlib.discrete.noise import perturb
+from spenlib.discrete.structure import Structure, read_scores
 from spenlib.discrete.topk import TopK
-from spenlib.randomness import gumbel
 
 
 def _noisy(
-    scores: Tensor, axes: str, sigma: float, samples: int, generator: Generator | None
+    scores: Tensor,
+    sigma: float,
+    samples: int,
+    generator: Generator | None,
+    *,
+    ones: int,
+    depth: float,
 ) -> Tensor:
-    """Return `samples` copies of the scores with Gumbel noise, (S, B, ...)."""
-    check_tensor("scores", scores, axes)
+    """Return `samples` copies of the scores with Gumbel noise, (S, B, ...).
+
+    Sums keep their precision, because a mask comes back only so far below the rest that
+    ``exp(mask / depth)`` underflows. `ones` is as in :func:`join_masks`.
+    """
     check_finite("scores", scores)
-    shape = (check_count("samples", samples), *scores.shape)
-    size = samples * scores.numel() * scores.itemsize
-    check_fits(f"samples={samples} of scores shaped {tuple(scores.shape)}", size, scores.device)
-    # Half precision cannot tell the sums of these methods apart.
-    scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
-    if check_number("sigma", sigma, 0) == 0:
-        return scores.expand(shape)
-    return scores.add(gumbel(shape, scores, generator), alpha=sigma)
+    plain, masks = read_scores(scores)
+    check_number("sigma", sigma, 0)
+    noisy, _ = perturb(plain, Structure(), sigma, samples, generator, copies=1)
+    limits = torch.finfo(plain.dtype)
+    underflow = 1 - math.log(limits.tiny) - math.log(limits.eps)
+    return join_masks(noisy, masks, ones, depth * underflow).expand(samples, *scores.shape)
 
 
 def gumbel_sinkhorn(
@@ -45,10 +56,12 @@ def gumbel_sinkhorn(
     This is the method of Mena et al. (2018). It returns nearly doubly stochastic matrices,
     (samples, B, N, N), after adding Gumbel noise of scale `sigma`.
     """
-    logits = _noisy(scores, "B, N, N", sigma, samples, generator)
+    check_tensor("scores", scores, "B, N, N")
     if scores.shape[1] != scores.shape[2]:
         raise ValueError(f"scores must be square, got shape {tuple(scores.shape)}")
-    logits = logits / check_positive("temperature", temperature)
+    check_positive("temperature", temperature)
+    noisy = _noisy(scores, sigma, samples, generator, ones=scores.shape[1], depth=temperature)
+    logits = noisy / temperature
     for _ in range(check_count("iterations", iterations)):
         logits = logits.log_softmax(-1).log_softmax(-2)
     return logits.exp().to(scores.dtype)
@@ -69,14 +82,16 @@ def neural_sort(
     (Grover et al., 2019). A positive `sigma` adds Gumbel noise, which gives the stochastic
     variant. Returns (samples, B, k, N).
     """
-    noisy = _noisy(scores, "B, N", sigma, samples, generator)
+    check_tensor("scores", scores, "B, N")
     TopK(k).check(scores)
+    check_positive("temperature", temperature)
+    noisy = _noisy(scores, sigma, samples, generator, ones=1, depth=temperature)
     size = noisy.numel() * scores.shape[1] * scores.itemsize
     check_fits(f"comparing all pairs of {scores.shape[1]} candidates", size, scores.device)
     spread = (noisy[..., None] - noisy[..., None, :]).abs().sum(-1)
     ranks = scores.shape[1] - 1 - 2 * torch.arange(k, device=scores.device)
     logits = ranks[:, None] * noisy[..., None, :] - spread[..., None, :]
-    return (logits / check_positive("temperature", temperature)).softmax(-1).to(scores.dtype)
+    return (logits / temperature).softmax(-1).to(scores.dtype)
 
 
 def relaxed_subsample(
@@ -93,9 +108,11 @@ def relaxed_subsample(
     This is RelaxSubSample (Xie and Ermon, 2019): k softmaxes of the noisy scores, each of which
     lowers the score of what it took. Returns weights that sum to k, (samples, B, N).
     """
-    keys = _noisy(scores, "B, N", sigma, samples, generator)
+    check_tensor("scores", scores, "B, N")
     TopK(k).check(scores)
     check_positive("temperature", temperature)
+    # Each of the k rounds may lower a real score by the logarithm of the smallest float.
+    keys = _noisy(scores, sigma, samples, generator, ones=1, depth=temperature + k)
     total = torch.zeros_like(keys)
     for _ in range(k):
         taken = (keys / temperature).softmax(-1)

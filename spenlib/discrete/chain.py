@@ -4,7 +4,11 @@ import torch
 from torch import Tensor
 
 from spenlib.checks import check_items, check_tensor
-from spenlib.discrete.structure import Structure
+from spenlib.discrete.structure import Structure, widen
+
+
+def _below_best(scores: Tensor, axes: int | tuple[int, int]) -> Tensor:
+    return scores - scores.amax(axes, keepdim=True)
 
 
 class Chain(Structure):
@@ -42,6 +46,10 @@ class Chain(Structure):
                 f"got {tuple(scores.shape)}"
             )
 
+    def most_ones(self, shape: torch.Size) -> int:
+        """Count a label and a pair for each position."""
+        return 2 * shape[0]
+
     def mask_noise(self, noise: Tensor) -> Tensor:
         """Leave the pair scores without noise."""
         noise[..., 1:, :] = 0
@@ -49,15 +57,18 @@ class Chain(Structure):
 
     def solve(self, scores: Tensor) -> Tensor:
         """Mark the best labels and the pairs that they form."""
-        wide = scores.to(torch.promote_types(scores.dtype, torch.float32))
-        unary, pairwise = wide[..., 0, :].unbind(2), wide[..., 1:, :].unbind(2)
+        wide = widen(scores)
+        # What all labels of a position share changes no decision, and would swamp the later terms.
+        unary = _below_best(wide[..., 0, :], -1).unbind(2)
+        pairwise = _below_best(wide[..., 1:, :], (-2, -1)).unbind(2)
         best, pointers = unary[0], []
         for single, pairs in zip(unary[1:], pairwise[1:], strict=True):
             best, pointer = (best[..., None] + pairs).max(-2)
-            best = best + single
+            best = _below_best(best + single, -1)
             pointers.append(pointer)
         total, last = best.max(-1, keepdim=True)
-        check_items(total.isneginf().any(0), "no feasible solution: every sequence scores -inf")
+        # A position with nothing but -inf leaves NaN from there on.
+        check_items(total.isnan().any(0), "no feasible solution: every sequence scores -inf")
         path = [last]
         for pointer in reversed(pointers):
             path.append(pointer.gather(-1, path[-1]))

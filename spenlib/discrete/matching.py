@@ -1,22 +1,43 @@
 """Bipartite matchings."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from spenlib.discrete.structure import Structure
+from spenlib.discrete.structure import Structure, widen
 
+# With fewer scores than this, starting a thread takes longer than it saves.
 _ENTRIES_A_THREAD = 100_000
+
+
+@cache
+def _solver() -> Callable[..., int]:
+    """Import the solver on first use, so that only users of matchings wait for Numba."""
+    from spenlib.discrete.assignment import solve_assignments
+
+    return solve_assignments
+
+
+def _counts(
+    name: str, given: Tensor | Sequence[int] | None, batch: int, most: int
+) -> np.ndarray | int:
+    if given is None:
+        return most
+    counts = torch.as_tensor(given).numpy(force=True)
+    if counts.shape != (batch,) or not np.isin(counts, range(most + 1)).all():
+        raise ValueError(f"{name} must hold {batch} whole numbers from 0 to {most}, got {given}")
+    return counts
 
 
 class Matching(Structure):
     """Match rows to columns of scores (B, N, M), each at most once and all of the shorter side.
 
-    A score of -inf forbids its pair. The solver runs on the CPU, whatever the scores' device.
+    A score of -inf forbids its pair, and one with a mask such as -1e9 is matched only to fill the
+    shorter side. The solver runs on the CPU, whatever the scores' device.
 
     Args:
         rows: For a padded batch, how many leading rows of each item are real, (B,).
@@ -34,34 +55,29 @@ class Matching(Structure):
         self.rows, self.columns = rows, columns
 
     def _sizes(self, shape: Sequence[int]) -> np.ndarray:
-        sizes = np.full((shape[0], 2), shape[1:], np.int64)
-        for axis, (name, given) in enumerate([("rows", self.rows), ("columns", self.columns)]):
-            if given is not None:
-                counts, most = torch.as_tensor(given).numpy(force=True), shape[1 + axis]
-                if counts.shape != (shape[0],) or not np.isin(counts, range(most + 1)).all():
-                    raise ValueError(
-                        f"{name} must hold {shape[0]} whole numbers from 0 to {most}, got {given}"
-                    )
-                sizes[:, axis] = counts
+        """Return the real rows and columns of each item of (B, N, M), as (B, 2)."""
+        sizes = np.empty((shape[0], 2), np.int64)
+        sizes[:, 0] = _counts("rows", self.rows, shape[0], shape[1])
+        sizes[:, 1] = _counts("columns", self.columns, shape[0], shape[2])
         return sizes
+
+    def most_ones(self, shape: torch.Size) -> int:
+        """Count the shorter side."""
+        return min(shape)
 
     def solve(self, scores: Tensor) -> Tensor:
         """Mark the matched pairs."""
-        # Imported here so that only users of matchings wait for Numba.
-        from spenlib.discrete.assignment import solve_assignments
-
-        dtype = torch.promote_types(scores.dtype, torch.float32)
-        values = scores.to("cpu", dtype).contiguous().numpy()
-        solutions = np.zeros_like(values)
-        solve = partial(solve_assignments, values, self._sizes(scores.shape[1:]), solutions)
-        threads = min(torch.get_num_threads(), scores.shape[1], values.size // _ENTRIES_A_THREAD)
+        values = widen(scores).contiguous().numpy(force=True)
+        solutions, batch = np.zeros(values.shape, values.dtype), values.shape[1]
+        solve = partial(_solver(), values, self._sizes(values.shape[1:]), solutions)
+        threads = min(torch.get_num_threads(), batch, values.size // _ENTRIES_A_THREAD)
         if threads > 1:
             with ThreadPoolExecutor(threads - 1) as pool:
                 others = [pool.submit(solve, first, threads) for first in range(1, threads)]
                 item = min(solve(0, threads), *(other.result() for other in others))
         else:
             item = solve(0, 1)
-        if item < scores.shape[1]:
+        if item < batch:
             raise ValueError(
                 f"no feasible solution: scores of -inf forbid every matching in batch item {item}"
             )

@@ -7,7 +7,7 @@ from torch import Generator, Tensor, nn
 from torch.nn import functional
 
 from spenlib.checks import check_count, check_fits, check_items, check_number, check_positive
-from spenlib.discrete.structure import Argmax, Structure, as_structure
+from spenlib.discrete.structure import Argmax, Structure, as_structure, read_scores, solve_masked
 from spenlib.randomness import gumbel, layer
 
 
@@ -17,33 +17,30 @@ def perturb(
     sigma: float | Tensor,
     samples: int,
     generator: Generator | None,
-    out_sets: int = 1,
+    copies: int,
 ) -> tuple[Tensor, Tensor | None]:
-    """Add scaled Gumbel noise to checked scores, in at least single precision.
+    """Return ``scores + sigma * noise`` and the Gumbel noise, both (S, B, ...).
 
-    Returns:
-        A tensor (out_sets, S, B, ...) whose first entry is ``scores + sigma * noise``, and the
-        noise (S, B, ...). When `sigma` is the number 0, S is 1 and there is no noise.
+    The noise serves the gradient for a tensor `sigma`, and is None for a number. At the number 0,
+    S is 1. Memory must suffice for the noise and for `copies` tensors like it.
     """
-    scores = scores.detach().to(torch.promote_types(scores.dtype, torch.float32))
     check_count("samples", samples)
     if not isinstance(sigma, Tensor) and check_number("sigma", sigma, 0) == 0:
-        return scores.repeat(out_sets, 1, *[1] * scores.ndim), None
-    size = (2 * out_sets + 1) * samples * scores.numel() * scores.itemsize
+        return scores[None].clone(), None
+    size = (1 + copies) * samples * scores.nbytes
     check_fits(f"samples={samples} of scores shaped {tuple(scores.shape)}", size, scores.device)
     noise = structure.mask_noise(gumbel((samples, *scores.shape), scores, generator))
-    perturbed = scores.new_empty(out_sets, *noise.shape)
-    if isinstance(sigma, Tensor):
-        if sigma.shape not in ((), scores.shape[:1]):
-            raise ValueError(
-                f"sigma must be a number or have shape ({len(scores)},), got {tuple(sigma.shape)}"
-            )
-        scale = sigma.detach().to(scores).view(-1, *[1] * (scores.ndim - 1))
-        check_items(~((scale >= 0) & (scale < math.inf)), "sigma is negative or not finite")
-        torch.addcmul(scores, noise, scale, out=perturbed[0])
-    else:
-        torch.add(scores, noise, alpha=float(sigma), out=perturbed[0])
-    return perturbed, noise
+    if not isinstance(sigma, Tensor):
+        # Fresh memory costs more than the sum, but autograd cannot follow `out`.
+        out = None if scores.requires_grad else noise
+        return torch.add(scores, noise, alpha=float(sigma), out=out), None
+    if sigma.shape not in ((), scores.shape[:1]):
+        raise ValueError(
+            f"sigma must be a number or have shape ({len(scores)},), got {tuple(sigma.shape)}"
+        )
+    scale = sigma.detach().to(scores).view(-1, *[1] * (scores.ndim - 1))
+    check_items(~((scale >= 0) & (scale < math.inf)), "sigma is negative or not finite")
+    return scores.addcmul(noise, scale), noise
 
 
 def sample_perturbed(
@@ -68,8 +65,9 @@ def sample_perturbed(
     """
     structure = as_structure(structure)
     structure.check(scores)
-    perturbed, _ = perturb(scores, structure, sigma, samples, generator)
-    return structure.solve(perturbed[0]).to(scores.dtype).expand(samples, *scores.shape)
+    plain, masks = read_scores(scores.detach())
+    perturbed, _ = perturb(plain, structure, sigma, samples, generator, copies=2)
+    return solve_masked(structure, perturbed, masks).to(scores.dtype).expand(samples, *scores.shape)
 
 
 class NoiseScale(nn.Module):

@@ -21,6 +21,10 @@ class TopK(Structure):
         if self.k > scores.shape[-1]:
             raise ValueError(f"k={self.k} is above the number of candidates, {scores.shape[-1]}")
 
+    def most_ones(self, shape: torch.Size) -> int:
+        """Count the choices along one axis only, since each is made apart from the others."""
+        return self.k
+
     def solve(self, scores: Tensor) -> Tensor:
         """Mark the k best candidates."""
         best = scores.topk(self.k, sorted=False) if self.k > 1 else scores.max(-1, keepdim=True)

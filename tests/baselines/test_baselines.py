@@ -52,3 +52,18 @@ def test_neural_sort_is_right_in_half_precision(dtype, g):
     scores = (50 * torch.randn(4, 200, generator=g)).to(dtype)
     found, expected = (sl.neural_sort(s, 5).double() for s in (scores, scores.double()))
     torch.testing.assert_close(found, expected, atol=0.01, rtol=0)
+
+
+@pytest.mark.parametrize("sigma", [0.0, 0.5])
+def test_relaxations_have_the_gradient_of_finite_differences(sigma, g):
+    def relax(scores):
+        options = {"sigma": sigma, "samples": 2, "generator": torch.Generator().manual_seed(1)}
+        return (
+            sl.gumbel_sinkhorn(scores, **options),
+            sl.neural_sort(scores[0], 2, **options),
+            sl.relaxed_subsample(scores[0], 2, **options),
+        )
+
+    assert torch.autograd.gradcheck(
+        relax, torch.randn(1, 3, 3, generator=g).double().requires_grad_()
+    )

@@ -216,6 +216,6 @@ def test_no_stray_tensor(structure, shape):
 def test_a_zero_gradient_is_reported_exactly_when_the_loss_could_fall(shift):
     scores, costs = torch.tensor([[100.0, 0]], requires_grad=True), torch.tensor([[1.0, 0]])
     for function, given_scores in [(sl.direct_loss, scores), (sl.oracle_direct_loss, scores[None])]:
-        function(given_scores, 1 - costs + shift, sl.Categorical())
+        function(given_scores, 1 - costs + shift, sl.Categorical(), epsilon=-1)
         with pytest.warns(UserWarning, match="no solution changed"):
-            function(given_scores, costs + shift, sl.Categorical())
+            function(given_scores, costs + shift, sl.Categorical(), epsilon=-1)

@@ -1,0 +1,160 @@
+"""The mathematics of direct loss: tensors to tensors, with no checks and no random draws.
+
+S counts the noise draws and B the batch items. The axes after those are the structure's own.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from spenlib.discrete.masks import Mask
+from spenlib.discrete.structure import Structure, autocasting, solve_masked
+
+# The default epsilon takes these shares of a lead in score, and of the part of it due to noise.
+# They come from training on paths, knapsacks and matchings. A first share of 1.5 shrinks scores
+# that have no noise, which raised a path's regret from 7.7% to 10.3%. A second share of 0 raised
+# it from 6.7% to 6.9% with noise.
+_SHARE, _NOISE_SHARE = 0.5, 1.5
+# Any factor above 1 carries a solution past its tie.
+_OVERSHOOT = 1.5
+
+
+class Problem(NamedTuple):
+    """The user's `scores` and `sigma`, which get the gradients, and what the solver works on.
+
+    `plain` is the scores less their `masks`. It and `costs` are (B, ...), and `perturbed` and
+    `noise` are (S, B, ...).
+    """
+
+    scores: Tensor
+    sigma: float | Tensor
+    structure: Structure
+    plain: Tensor
+    masks: list[Mask]
+    perturbed: Tensor
+    noise: Tensor | None
+    costs: Tensor
+
+    def solve(self, scores: Tensor) -> Tensor:
+        """Maximise other scores (R, B, ...) under the same masks."""
+        return solve_masked(self.structure, scores, self.masks)
+
+
+class Result(NamedTuple):
+    """A loss with its gradient, and the y*, y(epsilon) and epsilon that it came from."""
+
+    loss: Tensor
+    found: Tensor
+    moved: Tensor
+    epsilon: float | Tensor
+
+
+class _Estimated(torch.autograd.Function):
+    """A value whose derivatives for scores and sigma are given."""
+
+    @staticmethod
+    def forward(ctx: Any, scores: Tensor, sigma: Any, parts: tuple[Tensor, Tensor, Any]) -> Tensor:
+        value, ctx.for_scores, ctx.for_sigma = parts
+        return value
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        for_sigma = None if ctx.for_sigma is None else ctx.for_sigma * upstream
+        return ctx.for_scores * upstream, for_sigma, None
+
+
+def dot(first: Tensor, second: Tensor) -> Tensor:
+    """Return the inner products over the structure's axes, (S, B). Autocast leaves them alone."""
+    products = first * second
+    return products.sum(tuple(range(2, products.ndim))) if products.ndim > 2 else products
+
+
+def _lead(values: Tensor, difference: Tensor) -> Tensor:
+    """Return how far one solution's value is above another's, or 0 if that is just round-off."""
+    lead, size = dot(values, difference), dot(values.abs(), difference.abs())
+    return lead.where(lead > torch.finfo(lead.dtype).eps * size, 0)
+
+
+def regrets(problem: Problem, found: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the loss of `found` above that of the cheapest solution, and their difference."""
+    costs = problem.costs
+    # Solvers have absolute tolerances, so they get costs of size 1.
+    unit = costs / costs.abs().amax().clamp(min=torch.finfo(costs.dtype).tiny)
+    difference = found - problem.solve((-unit).where(problem.plain > -math.inf, -math.inf)[None])
+    return _lead(costs, difference), difference
+
+
+def _oracle_weights(values: Tensor, k: int, relax: float) -> Tensor:
+    """Give the least of each k `values` (S, B) all the weight but `relax`, which all k share."""
+    groups = values.unflatten(1, (-1, k))
+    least = groups.argmin(-1, keepdim=True)
+    return torch.full_like(groups, relax / k).scatter_(-1, least, 1 - relax + relax / k).flatten(1)
+
+
+def _choose_epsilon(problem: Problem, found: Tensor, k: int, relax: float) -> Tensor:
+    """Return an epsilon that changes many of the wrong solutions, and at least one; else 0.
+
+    A solution ties with the cheapest at -epsilon = its lead in score / its regret. As differences
+    between two solutions, neither of these sees a shift that changes no decision.
+    """
+    regret, difference = regrets(problem, found)
+    scores = problem.perturbed.nan_to_num(neginf=0)
+    lead = _lead(scores, difference)
+    luck = dot(scores - problem.plain.nan_to_num(neginf=0), difference)
+    weights = _oracle_weights(regret, k, relax) * (regret > 0)
+    pull = _SHARE * (weights * lead).sum() + _NOISE_SHARE * (weights * luck).sum().clamp(min=0)
+    # Tied scores give no scale. Any epsilon breaks the tie, unless the scores' size swallows it.
+    pull = pull.where(pull > 0, scores.abs().amax().clamp(min=1) * weights.sum())
+    easiest = (lead / regret).where(weights > 0, math.inf).amin()
+    size = torch.maximum(pull / (weights * regret).sum(), _OVERSHOOT * easiest)
+    return (-size).where(weights.any(), 0)
+
+
+def _solve_twice(
+    problem: Problem, epsilon: float | None, k: int = 1, relax: float = 0.0
+) -> tuple[Tensor, Tensor, float | Tensor]:
+    """Return y* and y(epsilon), both (S, B, ...), and epsilon."""
+    scores, costs = problem.perturbed, problem.costs
+    if epsilon is None:
+        found = problem.solve(scores)
+        chosen = _choose_epsilon(problem, found, k, relax)
+        return found, problem.solve(scores + chosen * costs), chosen
+    both = torch.cat([scores, scores])
+    both[scores.shape[0] :].add_(costs, alpha=epsilon)
+    found, moved = problem.solve(both).chunk(2)
+    return found, moved, epsilon
+
+
+def _attach(problem: Problem, value: Tensor, change: Tensor, divisor: float | Tensor) -> Tensor:
+    """Give `value` the gradients that follow from ``change / divisor``."""
+    scores, sigma, for_sigma = problem.scores, problem.sigma, None
+    factor = (1 / divisor).where(divisor != 0, 0) if isinstance(divisor, Tensor) else 1 / divisor
+    if isinstance(sigma, Tensor) and sigma.requires_grad and problem.noise is not None:
+        for_sigma = dot(change, problem.noise).sum_to_size(sigma.shape) * factor
+    # Under autocast a loss stays in single precision, like PyTorch's own.
+    if value.dtype != scores.dtype and not autocasting(value):
+        value = value.to(scores.dtype)
+    loss: Tensor = _Estimated.apply(scores, sigma, (value, change.sum(0).mul_(factor), for_sigma))
+    return loss
+
+
+def mean_loss(problem: Problem, epsilon: float | None) -> Result:
+    """Estimate the gradient of the mean loss. With no `epsilon`, choose one."""
+    found, moved, used = _solve_twice(problem, epsilon)
+    losses, change = dot(found, problem.costs), moved - found
+    loss = _attach(problem, losses.mean(), change, used * losses.numel())
+    return Result(loss, found, moved, used)
+
+
+def oracle_loss(problem: Problem, epsilon: float | None, k: int, relax: float) -> Result:
+    """Estimate the gradient of the Oracle-K loss, where each k items in a row share an input."""
+    found, moved, used = _solve_twice(problem, epsilon, k, relax)
+    scores, losses = problem.perturbed.nan_to_num(neginf=0), dot(found, problem.costs)
+    drops = dot(scores, found) - dot(scores + used * problem.costs, moved)
+    weights = _oracle_weights(drops, k, relax)
+    change = (moved - found) * weights.view(*weights.shape, *[1] * (found.ndim - 2))
+    best = losses.unflatten(1, (-1, k)).amin(-1)
+    loss = _attach(problem, best.mean().lerp(losses.mean(), relax), change, used * best.numel())
+    return Result(loss, found, found + change, used)
