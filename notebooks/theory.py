@@ -158,12 +158,25 @@ chapter.claim(
 #
 # A small $\epsilon$ changes a share of solutions proportional to $|\epsilon|$, each by $1/|\epsilon|$, so the
 # variance grows as $1/|\epsilon|$. Often no solution in a batch changes, and the gradient is exactly zero.
-# `DirectLoss` reports that share, and enlarges $\epsilon$ when it is zero.
+# `DirectLoss` reports that share, and enlarges a given $\epsilon$ a little when it is zero.
+#
+# No number suits every problem, because $\epsilon$ is measured in scores per unit of cost. So by default it is
+# read from the batch. The cheapest solution $y^c$ overtakes $y^*$ when $-\epsilon$ passes the lead of $y^*$ in
+# score, divided by its excess in loss:
+#
+# $$
+# -\epsilon > \frac{\langle \mu + \sigma\gamma,\ y^* - y^c \rangle}{\langle c,\ y^* - y^c \rangle}.
+# $$ (overtake)
+#
+# The default is of that size for the batch's wrong predictions taken together, and passes it for at least one.
+# Some solution then changes whenever the loss could be lower, and $\epsilon c$ is the same in any unit of cost.
 
 # %%
-loss = sl.DirectLoss(sl.Categorical(), epsilon=-0.1)
-loss(torch.tensor([[100.0, 0.0]]), torch.tensor([[1.0, 0.0]]), generator=generator)
-print(f"share changed: {loss.changed}, epsilon is now {loss.epsilon:.3f}")
+confident, wrong = torch.tensor([[100.0, 0.0]]), torch.tensor([[1.0, 0.0]])
+for epsilon, unit in [(-0.1, 1), (None, 1), (None, 0.01)]:
+    loss = sl.DirectLoss(sl.Categorical(), sigma=0.0, epsilon=epsilon)
+    loss(confident, unit * wrong)
+    print(f"given {epsilon}, cost {unit}: share changed {loss.changed}, ε = {loss.epsilon:.5g}")
 
 # %% [markdown]
 # ## The Gibbs identity, and where it stops
