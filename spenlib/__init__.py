@@ -23,14 +23,14 @@ from spenlib.oracle import minimum_bayes_risk, oracle_cost, squared_distance, wi
 from spenlib.training import History, train
 
 if TYPE_CHECKING:
-    from spenlib.estimator import SetRegressor
+    from spenlib.estimators.regressor import SetRegressor
 else:
 
     def __getattr__(name: str) -> type:
         # Importing scikit-learn takes as long as importing PyTorch, so it waits until needed.
         if name != "SetRegressor":
             raise AttributeError(f"module 'spenlib' has no attribute {name!r}")
-        from spenlib.estimator import SetRegressor
+        from spenlib.estimators.regressor import SetRegressor
 
         return SetRegressor
 

@@ -13,9 +13,10 @@ from sklearn.pipeline import make_pipeline
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import spenlib as sl
-from spenlib import storage, tabular
+from spenlib.estimators import fitting as tabular
+from spenlib.estimators import storage
 
-FIXTURES = Path(__file__).parent / "fixtures"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 ONE_ANSWER = "expects one answer a row; predict returns (N, K, D)"
 CANNOT_MEET = {
     "check_regressors_train": ONE_ANSWER,

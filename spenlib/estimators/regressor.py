@@ -14,10 +14,10 @@ from sklearn.utils import Tags, check_random_state
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 from torch import Tensor
 
-from spenlib import storage
 from spenlib.checks import check_count, check_device, check_fits, check_number
+from spenlib.estimators import storage
+from spenlib.estimators.fitting import TabularSPEN, fit_tabular
 from spenlib.randomness import permutation, seeded
-from spenlib.tabular import TabularSPEN, fit_tabular
 
 _CHUNK = 4096
 _SCALES = ("x_mean_", "x_scale_", "y_mean_", "y_scale_")
