@@ -8,11 +8,12 @@ from typing import Any
 
 import safetensors
 import safetensors.torch
+import torch
 from torch import Tensor
 
 from spenlib.files import write_atomically
 
-FORMAT, VERSION = "spenlib.SetRegressor", 1
+FORMAT, VERSION = "spenlib.SetRegressor", 2
 
 
 def _digest(header: str, tensors: Mapping[str, Tensor]) -> str:
@@ -34,6 +35,15 @@ def save(
     )
 
 
+def _upgrade_from_1(header: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+    """A model of version 1 has no outliers left out, and no columns of normal scores."""
+    header["attributes"]["outliers_"] = []
+    tensors.update(skewed_=torch.empty(0, dtype=torch.int64), knots_=torch.empty(0, 0))
+    # For a pyarrow table, version 1 holds the columns' contents in place of their names.
+    columns = header["attributes"]["columns_"]
+    columns["X"] = header["feature_names"] or columns["X"]
+
+
 def load(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """Read a model's header and tensors. No code in the file is run."""
     try:
@@ -45,11 +55,14 @@ def load(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, Tensor
         raise ValueError(f"{path} is truncated or not a saved model: {error}") from None
     if metadata.get("format") != FORMAT:
         raise ValueError(f"{path} is a safetensors file, but not a saved SetRegressor")
-    if metadata.get("version") != str(VERSION):
+    if metadata.get("version") not in ("1", str(VERSION)):
         raise ValueError(
             f"{path} has format version {metadata.get('version')}, and this spenlib reads "
-            f"version {VERSION}. A newer spenlib wrote it: upgrade to load it."
+            f"versions 1 to {VERSION}. A newer spenlib wrote it: upgrade to load it."
         )
     if metadata.get("sha256") != _digest(metadata.get("header", ""), tensors):
         raise ValueError(f"{path} is damaged: its contents have the wrong hash")
-    return json.loads(metadata["header"]), tensors
+    header = json.loads(metadata["header"])
+    if metadata["version"] == "1":
+        _upgrade_from_1(header, tensors)
+    return header, tensors

@@ -1,0 +1,57 @@
+"""Telling gross errors in the targets from rare modes and long tails.
+
+Under a squared cost, one wrong row that is far enough away outweighs all the others. It is told
+from a long tail by the empty gap before it, and from a rare mode by having no company.
+"""
+
+import math
+
+import numpy as np
+
+from spenlib.estimators.ridge import fit_ridge
+from spenlib.estimators.scaling import Scaling
+
+# A gap sets values apart if it is this many times their span. Even in a Cauchy sample, the
+# largest value lies beyond such a gap only one time in five.
+_GAP = 4
+# So many different values that agree are a mode. Copies of one, such as -9999, count once.
+_MODE = 5
+# Spans begin at this quantile, so that outliers at one end do not hide those at the other.
+_TAIL = 0.1
+
+
+def _ceiling(values: np.ndarray, least_span: float) -> float:
+    """Return the largest of some sorted values that is not an outlier."""
+    # Any larger group is part of the data: 15 rows of 1,000, or 50 of 10,000.
+    most = math.isqrt(len(values)) // 2
+    start, end = values[int(_TAIL * len(values))], len(values)
+    for cut in range(end - 1, end - 1 - most, -1):
+        gap, span = values[cut] - values[cut - 1], max(values[cut - 1] - start, least_span)
+        if gap > _GAP * span > 0:
+            beyond = np.unique(values[cut:end])
+            if len(beyond) >= _MODE and gap > _GAP * np.ptp(beyond):
+                break
+            end = cut
+    return values[end - 1]
+
+
+def _ordinary(values: np.ndarray) -> np.ndarray:
+    """Mark the rows of (N, D) that are outliers in no column."""
+    # The columns add up in one cost, so a gap must be wide beside the widest of them.
+    span = np.ptp(np.quantile(values, [_TAIL, 1 - _TAIL], axis=0, method="nearest"), axis=0).max()
+    sides = [*values.T, *-values.T]
+    return np.all([side <= _ceiling(np.sort(side), span) for side in sides], axis=0)
+
+
+def find_outliers(inputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    """Mark the rows whose target is far from all others, or from the trend that they follow."""
+    kept = _ordinary(targets)
+    if not kept.any():
+        return np.zeros_like(kept)
+    inputs, rest = inputs[kept], targets[kept]
+    scaling = Scaling.fit(inputs, rest)
+    near = _ordinary(fit_ridge(scaling.inputs(inputs), scaling.targets(rest)).errors.numpy())
+    # If the others are all equal, the far rows are all that there is to learn.
+    if (rest[near] != rest[near][:1]).any():
+        kept[kept.nonzero()] = near
+    return ~kept
