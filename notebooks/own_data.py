@@ -74,22 +74,30 @@ print(np.array_equal(loaded.predict(X_test), poses))
 # %% [markdown]
 # ## What the defaults do
 #
-# - **Scaling.** Inputs are standardised. Targets share one scale, so the cost is squared distance in *your*
+# - **Scaling.** Inputs are standardised. One that is very skewed, or has outliers, is also given as the normal
+#   scores of its ranks. Targets share one scale, so the cost is squared distance in *your*
 #   units: standardise them first if those units are not comparable.
+# - **Gross errors.** Under a squared cost, one target of −9999 would outweigh all the others. So a few targets
+#   are left out, and listed in `outliers_`, if the gap before them is over four times the span of the rest, by
+#   their values or by their errors from a linear trend. A rare mode stays: five different values that agree, or any
+#   group of more than $\sqrt{N} / 2$ rows.
 # - **The model.** A network gives a spread and a centre for each row, the centre as a correction to ridge regression. In those units, $K$ learned starts, which
 #   move with the input, take two steps down an energy. So the model contains a K-head network and refines it.
 # - **Stopping.** It tries two short runs, then trains the better for longer while that helps, and keeps the best
 #   checkpoint on 15% of the rows. Those rows also decide whether to widen the sets, which overfitting makes too narrow.
 # - **Few, noisy rows.** Unless the network is clearly better there, it returns ridge regression plus the k-means
-#   centres of its errors, which is a special case of the same model.
+#   centres of its leave-one-out errors, which is a special case of the same model. The wider the table, the
+#   larger the gain that the network must show.
 # - **Idle predictions.** One of the two short runs begins on the relaxed cost {eq}`relaxed`. A start that all but
 #   never wins is moved next to the busiest.
-# - **Probabilities.** A second network learns which prediction wins, and is calibrated on the held-out rows.
+# - **Probabilities.** If the input helps to tell which prediction wins, a second network learns how, and is
+#   calibrated on the held-out rows. If not, all rows get the same chances: the shares of wins, drawn towards equal.
 #
-# Missing values, text, and columns that differ from those at fitting are errors; put an imputer or an encoder in
-# a `Pipeline`. Three of scikit-learn's estimator checks cannot be met: `check_regressors_train` and
-# `check_regressor_multioutput` expect one answer a row, and `check_regressors_no_decision_function` forbids
-# `predict_proba`.
+# A table is an array, a sparse matrix, or a pandas, polars or pyarrow frame. Missing values, text, and columns that
+# differ from those at fitting are errors; put an imputer or an encoder in
+# a `Pipeline`. Five of scikit-learn's estimator checks cannot be met: `check_regressors_train`,
+# `check_regressor_multioutput`, `check_estimator_sparse_array` and `check_estimator_sparse_matrix` expect one
+# answer a row, and `check_regressors_no_decision_function` forbids `predict_proba`.
 #
 # ## Against a tuned rival
 #

@@ -64,13 +64,17 @@ def _train(
 def revive(model: TabularSPEN, x: Tensor, y: Tensor, generator: Generator) -> None:
     """Move each start that all but never wins onto a target of the busiest, to share its work."""
     points, weight = model.spen.starts.parameters()
-    for _ in range(3 * model.k):
+    for _ in range(3 * (model.k - 1)):
         predictions, _, spread = model.parts(x)
-        winners = cost_table(predictions, y)[:, 0].argmin(1)
+        costs, ranks = cost_table(predictions, y)[:, 0].topk(2, largest=False)
+        winners = ranks[:, 0]
         wins = winners.bincount(minlength=model.k)
-        if wins.min() > 0.02 * len(x) / model.k:
+        # One that serves a rare mode also wins seldom, but saves more than its share of the cost.
+        saved = costs.new_zeros(model.k).index_add_(0, winners, costs[:, 1] - costs[:, 0])
+        spare = (wins <= 0.02 * len(x) / model.k) & (saved <= costs[:, 0].sum() / model.k)
+        if not spare.any():
             break
-        idle, busy = wins.argmin(), wins.argmax()
+        idle, busy = wins.where(spare, len(x)).argmin(), wins.argmax()
         offsets = ((y - predictions[:, busy]) / spread).nan_to_num(0, 0, 0)[winners == busy]
         offset = offsets[integers(len(offsets), 1, generator)][0]
         # In many dimensions, a move all the way to one target is a move away from all others.

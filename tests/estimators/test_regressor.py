@@ -3,24 +3,31 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
 import safetensors.torch
 import torch
+from scipy import sparse
 from sklearn.base import clone
+from sklearn.compose import make_column_transformer
 from sklearn.impute import SimpleImputer
 from sklearn.model_selection import GridSearchCV, cross_val_score
 from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import spenlib as sl
-from spenlib.estimators import fitting as tabular
 from spenlib.estimators import storage
+from spenlib.estimators.fitting import revive
+from spenlib.estimators.network import TabularSPEN
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 ONE_ANSWER = "expects one answer a row; predict returns (N, K, D)"
 CANNOT_MEET = {
     "check_regressors_train": ONE_ANSWER,
     "check_regressor_multioutput": ONE_ANSWER,
+    "check_estimator_sparse_array": ONE_ANSWER,
+    "check_estimator_sparse_matrix": ONE_ANSWER,
     "check_regressors_no_decision_function": "predict_proba ranks the K answers",
 }
 
@@ -63,10 +70,10 @@ def test_both_branches_are_found_with_their_probabilities(device):
 
 def test_a_prediction_that_never_wins_is_replaced(g):
     x, y = (torch.tensor(part).float().view(-1, 1) for part in branches(500, 0))
-    model = tabular.TabularSPEN(1, 1, 4, 8, generator=g).eval()
+    model = TabularSPEN(1, 1, 4, 8, generator=g).eval()
     model.spen.starts.points.data[1:] += 100
     assert sl.win_shares(model(x), y).count_nonzero() == 1
-    tabular.revive(model, x, y, g)
+    revive(model, x, y, g)
     assert sl.win_shares(model(x), y).min() > 0.005
 
 
@@ -141,7 +148,63 @@ def test_changed_columns_are_refused(frame):
         quick().fit(numbered, frame.a).predict(numbered[[1, 0, 2]])
 
 
+class ArrowLike:
+    """What matters of a pyarrow table: its `columns` are the data, not the names."""
+
+    def __init__(self, columns):
+        self.column_names, self.columns = list(columns), list(columns.values())
+
+    def __getitem__(self, name):
+        return self.columns[self.column_names.index(name)]
+
+
+@pytest.mark.parametrize("kind", [pd.DataFrame, pl.DataFrame, ArrowLike])
+def test_every_kind_of_frame_is_read_with_its_names(kind, frame):
+    def table(names):
+        return kind({name: frame.assign(d=frame.c)[name].to_numpy() for name in names})
+
+    estimator = quick().fit(table("abc"), table("ab"))
+    expected = quick().fit(frame.to_numpy(), frame[["a", "b"]].to_numpy()).predict(frame.to_numpy())
+    for same in (table("abc"), frame):
+        np.testing.assert_allclose(estimator.predict(same), expected, atol=1e-5)
+    for changed in ("bac", "abd"):
+        for method in (estimator.predict, estimator.predict_proba):
+            with pytest.raises(ValueError, match="feature names"):
+                method(table(changed))
+    with pytest.raises(ValueError, match=r"y has columns \['b', 'a'\]"):
+        estimator.score(table("abc"), table("ba"))
+    with pytest.raises(ValueError, match="column 'town' of X holds text"):
+        estimator.fit(kind({"town": ["Haifa"] * 40}), frame.a)
+    with pytest.raises(ValueError, match="missing value.*row 39, column 'n'"):
+        estimator.fit(kind({"n": [1] * 39 + [None]}), frame.a)
+
+
+def test_encoders_with_sparse_output_work_in_a_pipeline(frame):
+    X = frame.assign(town=[f"town {row % 20}" for row in range(40)])
+
+    def results(sparse_output):
+        encoder = OneHotEncoder(sparse_output=sparse_output), ["town"]
+        encode = make_column_transformer(encoder, remainder="passthrough")
+        pipeline = make_pipeline(encode, quick()).fit(X, X.a**2)
+        assert sparse.issparse(encode.transform(X)) == sparse_output
+        return pipeline.predict(X), pipeline.predict_proba(X), pipeline.score(X, X.a**2)
+
+    for found, expected in zip(results(True), results(False), strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+def test_sparse_tables_are_refused_only_if_they_cannot_fit(monkeypatch):
+    X = sparse.random_array((40, 300), density=0.1, random_state=0)
+    estimator, long = quick().fit(X, np.arange(40)), sparse.vstack([X] * 300)
+    # Enough memory for a chunk of the long table, but not for all of it.
+    monkeypatch.setattr("spenlib.checks._capacity", lambda device: 50e6)
+    np.testing.assert_allclose(estimator.predict(long)[-40:], estimator.predict(X), atol=1e-3)
+    with pytest.raises(MemoryError, match=r"dense copy of X, of shape \(12000, 300\)"):
+        estimator.fit(long, np.arange(12000))
+
+
 def test_a_saved_model_loads_whole(frame, tmp_path):
+    frame = frame.assign(b=np.exp(5 * frame.b), a=frame.a.mask(frame.index == 3, -9999))
     estimator, path = quick(np.int64(3)).fit(frame, frame[["a"]]), tmp_path / "my model"
     estimator.save(path)
     loaded = sl.SetRegressor.load(str(path))
@@ -151,9 +214,12 @@ def test_a_saved_model_loads_whole(frame, tmp_path):
     np.testing.assert_array_equal(loaded.predict_proba(frame), estimator.predict_proba(frame))
 
 
-def test_format_version_1_still_loads():
-    estimator = sl.SetRegressor.load(FIXTURES / "format-1.safetensors")
-    stored = pd.read_csv(FIXTURES / "format-1.csv")
+@pytest.mark.parametrize("version", range(1, storage.VERSION + 1))
+def test_every_format_loads_and_can_be_saved_again(version, tmp_path):
+    sl.SetRegressor.load(FIXTURES / f"format-{version}.safetensors").save(tmp_path / "model")
+    estimator = sl.SetRegressor.load(tmp_path / "model")
+    assert estimator.outliers_ == ([] if version == 1 else [7])
+    stored = pd.read_csv(FIXTURES / f"format-{version}.csv")
     np.testing.assert_allclose(
         estimator.predict(stored[["x"]])[..., 0], stored[["y0", "y1"]], atol=1e-4
     )
@@ -172,7 +238,7 @@ def test_format_version_1_still_loads():
     ],
 )
 def test_a_damaged_or_newer_file_gives_one_clear_error(damage, message, tmp_path):
-    (tmp_path / "model").write_bytes(damage((FIXTURES / "format-1.safetensors").read_bytes()))
+    (tmp_path / "model").write_bytes(damage((FIXTURES / "format-2.safetensors").read_bytes()))
     with pytest.raises(ValueError, match=message):
         sl.SetRegressor.load(tmp_path / "model")
 
