@@ -34,7 +34,7 @@ def autocasting(tensor: Tensor) -> bool:
 
 def check_count(name: str, value: object, minimum: int = 1) -> int:
     """Return `value` if it is a whole number of at least `minimum`."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
+    if isinstance(value, bool) or not isinstance(value, (int, numbers.Integral)) or int(value) < minimum:
         raise ValueError(f"{name} must be a whole number of at least {minimum}, got {value!r}")
     return int(value)
 
@@ -43,7 +43,7 @@ def check_number(
     name: str, value: object, low: float = -math.inf, high: float = math.inf, *, open: bool = False
 ) -> float:
     """Return `value` if it is a finite number from `low` to `high`, ends excluded if `open`."""
-    number = float(value) if isinstance(value, numbers.Real) else math.nan
+    number = float(value) if isinstance(value, (float, int, numbers.Real)) else math.nan
     if not (math.isfinite(number) and (low < number < high if open else low <= number <= high)):
         limits = [f"{'above' if open else 'at least'} {low:g}"] if low > -math.inf else []
         limits += [f"{'below' if open else 'at most'} {high:g}"] if high < math.inf else []

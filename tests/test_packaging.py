@@ -47,8 +47,8 @@ except ImportError as error:
 # A module may import from its own part and from lower layers. All else in spenlib/ is layer 0.
 LAYERS = [
     {"continuous", "discrete", "datasets"},
-    {"baselines", "tabular"},
-    {"estimator", "estimators", "plots"},
+    {"baselines"},
+    {"estimators", "plots"},
     {"__init__"},
     {"experiments"},
     {"notebooks"},

@@ -18,7 +18,7 @@ from spenlib.continuous.landscape import Landscape
 from spenlib.randomness import normal
 
 # Enough for 0.05 nats an axis on Gaussians of up to ten axes.
-_CHAINS, _STAGES, _STEPS = 32, 16, 3
+_CHAINS, _STAGES, _STEPS = 32, 24, 3
 # A Gaussian's width over that of the points it is fitted to, and the acceptance rate to hold.
 _BREADTH, _ACCEPTANCE = 1.5, 0.7
 

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from spenlib.checks import autocasting
 from spenlib.discrete.masks import Mask
-from spenlib.discrete.structure import Structure, autocasting, solve_masked
+from spenlib.discrete.structure import Structure, solve_masked
 
 # The default epsilon takes these shares of a lead in score, and of the part of it due to noise.
 # They come from training on paths, knapsacks and matchings. A first share of 1.5 shrinks scores

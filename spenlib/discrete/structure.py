@@ -7,7 +7,7 @@ from contextlib import nullcontext
 import torch
 from torch import Tensor
 
-from spenlib.checks import check_items, check_tensor
+from spenlib.checks import autocasting, check_items, check_tensor
 from spenlib.discrete.masks import SHALLOWEST, Mask, join_masks, split_masks
 
 Argmax = Callable[[Tensor], Tensor]
@@ -52,11 +52,6 @@ class Structure:
         self.check(scores)
         plain, masks = read_scores(scores.detach())
         return solve_masked(self, plain[None], masks)[0].to(scores.dtype)
-
-
-def autocasting(tensor: Tensor) -> bool:
-    """Say whether autocast is on for the tensor's device."""
-    return not tensor.is_meta and torch.is_autocast_enabled(tensor.device.type)
 
 
 def widen(scores: Tensor) -> Tensor:
