@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 import spenlib as sl
-from benchmarks.harness import Case
+from benchmarks.harness import Case, Work
 from benchmarks.jax_training import JaxTraining
 from benchmarks.models import TORCH, build
 from benchmarks.peer_formulas import Y_DIM, energy_of, per_input
@@ -67,7 +67,7 @@ def case(kind: str, batch: int, k: int, width: int, steps: int, targets: int, ru
             np.testing.assert_allclose(found.item(), value, rtol=2e-3)
             np.testing.assert_allclose(slopes, expected, atol=0.02 * np.abs(expected).max())
 
-    peers = {
+    peers: dict[str, Work] = {
         "plain PyTorch": plain_run,
         "JAX": lambda: in_jax.run(x.numpy(), y.numpy(), batch, run),
     }

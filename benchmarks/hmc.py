@@ -28,11 +28,9 @@ def case(kind: str, batch: int, k: int, width: int) -> Case:
     params = {name: to_jax(value) for name, value in weights.items()}
     first, plain = per_input(kind, weights, x), energy_of(kind, TORCH, weights)
 
-    def ours(warmup: int = WARMUP) -> Tensor:
-        draws = WARMUP + DRAWS - warmup
-        return sl.sample_hmc(energy, x, start, draws, warmup, step_size=STEP_SIZE, generator=g)[0][
-            -1
-        ]
+    def ours(compile: bool, warmup: int = WARMUP) -> Tensor:
+        options: Any = {"step_size": STEP_SIZE, "compile": compile, "generator": g}
+        return sl.sample_hmc(energy, x, start, WARMUP + DRAWS - warmup, warmup, **options)[0][-1]
 
     class Model(BaseModel):
         """The peer gets the work on x for free."""
@@ -75,10 +73,10 @@ def case(kind: str, batch: int, k: int, width: int) -> Case:
         for found in (plain(first, start), in_jax):
             np.testing.assert_allclose(found, expected, atol=1e-4)
         # The peers do not adapt. At their step size, the chains must end at the same mean energy.
-        ends = [ours(0), *(peer() for peer in peers.values())]
+        ends = [ours(False, 0), ours(True, 0), *(peer() for peer in peers.values())]
         levels = [plain(first, torch.tensor(np.asarray(end)).view(start.shape)) for end in ends]
         for level in levels[1:]:
             gap = level - levels[0]
             np.testing.assert_array_less(gap.mean().abs(), 5 * gap.std() / gap.numel() ** 0.5)
 
-    return {"default": ours}, peers, check
+    return {"eager": lambda: ours(False), "compiled": lambda: ours(True)}, peers, check

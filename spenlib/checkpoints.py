@@ -11,7 +11,7 @@ Snapshot = tuple[list[Tensor], dict[tuple[nn.Module, str], Tensor]]
 
 
 class State:
-    """The trained parameters and a model's buffers, which are found by name, as they may be reassigned."""
+    """The trained parameters, and a model's buffers: found by name, as they may be reassigned."""
 
     def __init__(self, model: nn.Module, parameters: Sequence[Tensor]) -> None:
         self.model, self.parameters = model, [parameter.detach() for parameter in parameters]

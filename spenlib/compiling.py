@@ -32,7 +32,12 @@ _OPTIONS: dict[str, Any] = {
 
 
 class _Graph(NamedTuple):
-    """A compiled function of flat tensors, the form of its result, and the reached tensors, by position, that became constants in it."""
+    """A compiled function of flat tensors.
+
+    Attributes:
+        form: The nesting of its result.
+        constants: The reached tensors, by position, whose values are built into it.
+    """
 
     run: Callable[..., Sequence[Tensor]]
     form: Any
@@ -152,7 +157,8 @@ def _compile(function: Callable[..., Any], arguments: Sequence[Tensor], record: 
         nonlocal form
         with _GivenNoise(record.noise):
             result = function(*arguments)
-        form = map_tensors(lambda tensor: outputs.append(tensor) or _PLACE, result)
+        map_tensors(outputs.append, result)
+        form = map_tensors(lambda _: _PLACE, result)
         return outputs
 
     inputs = [*arguments, *record.noise, *(tensor for tensor, _ in record.reached)]
@@ -193,7 +199,7 @@ def _called(graph: Callable[..., Any], fixed: Sequence[Tensor]) -> Callable[...,
 
 def _replayed(graph: Callable[..., Any], fixed: Sequence[Tensor]) -> Callable[..., Any]:
     """Run `graph` as usual once, then as a CUDA graph on copies of its changing inputs."""
-    replay, slots, outputs = torch.cuda.CUDAGraph(), [], []
+    replay, slots, outputs = torch.cuda.CUDAGraph(), list[Tensor](), list[Tensor]()
 
     def run(*inputs: Tensor) -> Any:
         if not slots:

@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-# The multiplications from which oneDNN repays its cost of entry, and the longest side of a thin product.
-_LARGE, _THIN = 2**22, 4
+# The number of multiplications from which oneDNN repays its cost of entry.
+_LARGE = 2**22
+# A product is thin if one of its three sides is no longer than this.
+_THIN = 4
 
 
 def dense(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

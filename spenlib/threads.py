@@ -27,9 +27,8 @@ class _Gauge(TorchFunctionMode):
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         result = function(*args, **kwargs or {})
-        if isinstance(result, Tensor) and result.numel() >= LARGE and result.is_floating_point():
-            if not any(result.is_set_to(arg) for arg in args if isinstance(arg, Tensor)):
-                torch.set_num_threads(self.threads)
+        if isinstance(result, Tensor) and result.numel() >= LARGE and not result.is_sparse:
+            torch.set_num_threads(self.threads)
         return result
 
 

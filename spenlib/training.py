@@ -11,7 +11,7 @@ import torch
 from torch import Generator, Tensor, nn
 from tqdm import tqdm
 
-from spenlib.batches import Batch, Data, first_tensor, holds_rows, in_order, restarting, shuffled
+from spenlib.batches import Data, first_tensor, holds_rows, in_order, restarting, shuffled
 from spenlib.checkpoints import State
 from spenlib.checks import check_choice, check_count, check_positive
 from spenlib.oracle import AIDS
@@ -150,15 +150,15 @@ def train(
     rows: Any = data if holds_rows("data", data) else None
     size = check_count("batch_size", batch_size)
     batches = shuffled(rows, size, generator) if rows else restarting(data)
-    batch = next(batches)
-    if isinstance(model, Trainable) and len(batch) > 1:
-        model.see_targets((rows or batch)[1])
+    first = next(batches)
+    if isinstance(model, Trainable) and len(first) > 1:
+        model.see_targets((rows or first)[1])
     optimizers = list(optimizers or ())
     stepped = {one for o in optimizers for group in o.param_groups for one in group["params"]}
     resting = _left_in_eval(model, {p for p in stepped or model.parameters() if p.requires_grad})
     if any(map(nn.parameter.is_lazy, [*model.parameters(), *model.buffers()])):
         with torch.no_grad():
-            model.eval().loss(*batch, generator=seeded(0), **options_at(0.0))  # type: ignore[operator]
+            model.eval().loss(*first, generator=seeded(0), **options_at(0.0))  # type: ignore[operator]
     state = State(model, parameters := trained_parameters(model, optimizers))
     update = Update(model, parameters, optimizers, learning_rate, clip, generator, compile)
 
@@ -174,7 +174,7 @@ def train(
     try:
         with threads_for() as gauge:
             for step, batch in zip(
-                range(1, steps + 1), itertools.chain([batch], batches), strict=False
+                range(1, steps + 1), itertools.chain([first], batches), strict=False
             ):
                 done, before = (step - 1) / steps, state.copy(whole=False)
                 with gauge if step == 1 else contextlib.nullcontext():

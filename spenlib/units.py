@@ -41,11 +41,13 @@ class Units(nn.Module):
         # Some devices have no float64, so each number is kept as a float32 and its remainder.
         self.parts = torch.stack([exact.float(), (exact - exact.float()).float()]).to(self.parts)
 
-    def read(self, like: Tensor | None = None) -> tuple[Tensor, ...]:
+    def read(self, like: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Return the shift and the scale, typed like `like`, or else in float64 on the CPU."""
         if like is None or like.is_cpu:
-            return self.exact.to(dtype=None if like is None else like.dtype).unbind()
-        return self.parts.to(like).sum(0).unbind()
+            both = self.exact.to(dtype=None if like is None else like.dtype)
+        else:
+            both = self.parts.to(like).sum(0)
+        return both[0], both[1]
 
     def place(self, standard: Tensor) -> Tensor:
         """Map standard units to the user's."""

@@ -8,8 +8,8 @@ from torch import Generator, Tensor, nn
 from spenlib.checks import check_count, check_fits, check_inputs, has_values
 from spenlib.oracle import as_targets, oracle_cost
 from spenlib.randomness import perceptron
-from spenlib.updates import Trainable
 from spenlib.units import Placed, Units, check_reach, target_range
+from spenlib.updates import Trainable
 
 # A network's initial outputs suit points whose range and distance from zero are within these.
 _USUAL_RANGES, _USUAL_OFFSET = (0.1, 20.0), 3.0
@@ -18,7 +18,7 @@ _USUAL_RANGES, _USUAL_OFFSET = (0.1, 20.0), 3.0
 class KHeads(Placed, Trainable):
     """A perceptron that outputs K predictions directly, trained on the Oracle-K cost.
 
-    It learns in the units of `centres` or, without them, of the targets that :func:`train` is given.
+    It learns in the units of `centres` or, without them, of the targets given to :func:`train`.
 
     Args:
         x_dim: The size of an input, or of the encoder's output.

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +16,7 @@ PerAxis = float | Sequence[float] | Tensor
 """One number for all D axes, or one for each."""
 # How far inside a domain starts are kept, as a share of their region.
 _MARGIN = 0.01
-# A region suits targets that fill this range of shares of it, and whose middle is this near its own.
+# A region suits targets that fill so much of it, and whose middle is this near its own.
 _FILLS, _OFF_CENTRE = (0.4, 1.5), 0.3
 # The room that a region made for targets leaves on each side, as a share of their range.
 _ROOM = 0.15
@@ -212,5 +212,7 @@ def _region_around(y: Tensor, dim: int, current: Region, domain: Box | None) -> 
 
 def move_to_targets(energy: Any, y: Tensor, domain: Box | Simplex | None) -> None:
     """Give an untrained built-in energy with no region of its own one that suits the targets."""
-    if isinstance(energy, Placed) and energy.is_free() and not isinstance(domain, Simplex):
-        energy.adopt(_region_around(y, energy.y_dim, energy.region, domain) or energy.region)
+    if not isinstance(energy, Placed) or not energy.is_free() or isinstance(domain, Simplex):
+        return
+    if box := _region_around(y, cast(int, energy.y_dim), energy.region, domain):
+        energy.adopt(box)

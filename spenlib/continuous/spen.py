@@ -16,7 +16,7 @@ from spenlib.checks import (
     is_tracing,
 )
 from spenlib.continuous.coordinates import Coordinates, Domain
-from spenlib.continuous.domains import Box, move_to_targets, region_for
+from spenlib.continuous.domains import Box, Region, move_to_targets, region_for
 from spenlib.continuous.landscape import (
     Energy,
     Landscape,
@@ -28,8 +28,8 @@ from spenlib.continuous.landscape import (
 from spenlib.continuous.optimizers import GradientDescent, LineSearch
 from spenlib.continuous.starts import Starts
 from spenlib.oracle import Cost, as_targets, cost_table, is_on, oracle_cost, squared_distance
-from spenlib.updates import Trainable
 from spenlib.units import Placed, check_reach
+from spenlib.updates import Trainable
 
 Choose = Callable[[Tensor], Tensor]
 
@@ -83,7 +83,7 @@ class RandomizedSPEN(Trainable):
         corners = region.from_unit(torch.arange(2.0, device="cpu").double()[:, None])
         return self.domain is None or bool(self.domain.holds(corners).all())
 
-    def _regions(self) -> list[nn.Module]:
+    def _regions(self) -> list[Region]:
         return [part.region for part in (self.energy, self.starts) if isinstance(part, Placed)]
 
     def _share_region(self) -> None:
@@ -131,7 +131,7 @@ class RandomizedSPEN(Trainable):
             track_statistics(self.energy, x, start)
         landscape, coordinates = landscape_of(self.energy, x, start), self.coordinates
         if coordinates.unmeasured and has_values(start):
-            coordinates.measure(landscape, self.starts.region, self.domain, start)
+            coordinates.measure(landscape, self._shared[-1], self.domain, start)
         landscape = coordinates.pull_back(landscape, self.domain, start)
         start = coordinates.enter(start, self.domain)
         learning = (

@@ -40,7 +40,8 @@ def trained_cost(model, scale, offset, steps=40):
         {"where": "starts", "learned": True},
         {"where": "energy", "energy": sl.MLPEnergy, "optimizer": sl.Langevin},
         {"where": "domain", "learned": True},
-        {"energy": sl.GMMEnergy, "optimizer": sl.Leapfrog},
+        {"optimizer": sl.Leapfrog},
+        {"energy": sl.GMMEnergy},
     ],
     ids=str,
 )

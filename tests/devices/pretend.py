@@ -70,6 +70,8 @@ class PretendDevice(TorchFunctionMode):
             return func(*args, **kwargs)
         if name in ("to", "cpu", "cuda", "type_as"):
             return self.move(name, args, kwargs)
+        if name == "__deepcopy__":
+            return self.place(func(*args, **kwargs), is_tagged(args[0]))
         if func is torch.autograd.grad:
             gradients = func(*args, **kwargs)
             pairs = zip(gradients, tensors_in(args[1]), strict=True)
