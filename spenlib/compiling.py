@@ -25,10 +25,15 @@ _PLACE = torch.empty(0)
 _DRAWS = {torch.rand, torch.randn, torch.randint, torch.randperm}
 _OPTIONS: dict[str, Any] = {
     "cpp_wrapper": True,  # No Python between kernels.
-    "memory_planning": True,  # One allocation for all intermediate tensors.
+    # With vectors longer than an axis, the backend starts its threads inside the innermost loop.
+    "cpp.enable_loop_tail_vec": False,
+    "pattern_matcher": False,  # It would join a bias to its product, and not to what follows.
     "fallback_random": True,  # Dropout draws as it does uncompiled.
     "cpp.enable_floating_point_contract_flag": "fast",  # Fused multiply-add.
 }
+# Up to this many bytes, intermediate tensors share one allocation. The C library would get a larger
+# one from the system anew at every call.
+_POOL = 2**25
 
 
 class _Graph(NamedTuple):
@@ -179,10 +184,12 @@ def _compile(function: Callable[..., Any], arguments: Sequence[Tensor], record: 
     }
     for node in graph.graph.nodes:
         node.meta.clear()  # The backend works out the shapes again, and refuses a second opinion.
+    pooled = sum(one.numel() * one.itemsize for _, one in record.known.values()) <= _POOL
+    options = _OPTIONS | {"memory_planning": pooled}
     try:
         # The graph already holds autocast's casts.
         with torch.no_grad(), torch.autocast(inputs[0].device.type, enabled=False):
-            run = inductor(graph, [tensor.detach() for tensor in inputs], _OPTIONS)
+            run = inductor(graph, [tensor.detach() for tensor in inputs], options)
     except RuntimeError as error:
         if "No working C++ compiler" not in str(error):
             raise
@@ -191,6 +198,12 @@ def _compile(function: Callable[..., Any], arguments: Sequence[Tensor], record: 
             "or name yours in the variable CXX. compile=False needs none."
         ) from None
     return _Graph(run, form, constants)
+
+
+def _laid_out(tensor: Tensor, strides: Sequence[int]) -> Tensor:
+    if tensor.stride() == strides:
+        return tensor
+    return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor.detach())
 
 
 def _called(graph: Callable[..., Any], fixed: Sequence[Tensor]) -> Callable[..., Any]:
@@ -243,21 +256,22 @@ class Compiler:
             bound = self.bound[kind] = self._bind(
                 kind, lambda *given: function(*refill(arguments, given)), tensors
             )
-        return bound([tensor.contiguous() for tensor in tensors])
+        return bound(tensors)
 
     def _bind(
         self, kind: Hashable, function: Callable[..., Any], tensors: Sequence[Tensor]
     ) -> Callable[[list[Tensor]], Any]:
         def copies() -> list[Tensor]:
             # Tracing tells tensors apart by identity, so none may be one that is also reached.
-            return [one.detach().clone(memory_format=torch.contiguous_format) for one in tensors]
+            return [one.detach().clone() for one in tensors]
 
         record, device = self.record or _recorded(function, copies()), tensors[0].device
         precision = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
-        key = kind, device, precision, torch.get_num_threads(), *record.calls
+        strides = [one.stride() for one in copies()]
+        key = kind, *strides, device, precision, torch.get_num_threads(), *record.calls
         fixed, draws = [tensor.detach() for tensor, _ in record.reached], record.draws
         graph = _GRAPHS.get(key)
         if not (graph and all(torch.equal(fixed[at], old) for at, old in graph.constants.items())):
             graph = _GRAPHS[key] = _compile(function, copies(), record)
         run = (_replayed if device.type == "cuda" else _called)(graph.run, fixed)
-        return lambda given: refill(graph.form, run(*given, *[draw() for draw in draws]))
+        return lambda given: refill(graph.form, run(*map(_laid_out, given, strides), *[draw() for draw in draws]))

@@ -158,9 +158,9 @@ def test_a_trained_predictor_exports_and_compiles_as_one_graph(name):
 
 
 def test_the_route_for_large_products_is_a_linear_layer(g):
-    parts = [torch.randn(s, generator=g).requires_grad_() for s in [(200, 7, 64), (48, 64), (48,)]]
-    found, expected = dense(*parts), nn.functional.linear(*parts)
-    assert "Convolution" in str(found.grad_fn.next_functions[0][0].next_functions)
+    parts = [torch.randn(s, generator=g).requires_grad_() for s in [(1568, 64), (64, 48), (48,)]]
+    found, expected = dense(*parts), parts[0] @ parts[1] + parts[2]
+    assert "mm" not in found.grad_fn.name().lower()
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
     slopes = (torch.autograd.grad(value.square().mean(), parts) for value in (found, expected))
     torch.testing.assert_close(*slopes)

@@ -1,6 +1,8 @@
 """The checks on a run of HMC, by input, and the record that a user gets."""
 
+import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -54,8 +56,6 @@ class HMCInfo:
         step_size: Each chain's step size after warm-up, along the narrowest direction, (B, K).
         warmup: The number of trajectories in the warm-up.
         steps: The number of leapfrog steps in each trajectory after it.
-        problems: The inputs, as masks (B,), that have each problem: ``"unmixed"`` chains that
-            disagree, ``"stuck"`` chains, and an energy or y too ``"imprecise"`` for its dtype.
     """
 
     acceptance: Tensor
@@ -64,8 +64,17 @@ class HMCInfo:
     step_size: Tensor
     warmup: int
     steps: int
-    problems: dict[str, Tensor]
+    _judge: Callable[[], dict[str, Tensor]] = field(repr=False)
     _draws: Tensor = field(repr=False)
+
+    @functools.cached_property
+    def problems(self) -> dict[str, Tensor]:
+        """The inputs, as masks (B,), that have each problem.
+
+        The keys are ``"unmixed"`` for chains that disagree, ``"stuck"`` for chains at rest, and
+        ``"imprecise"`` for an energy or y that is lost in rounding.
+        """
+        return self._judge()
 
     @property
     def failed(self) -> Tensor:
@@ -169,3 +178,15 @@ def imprecise(trace: Trace, draws: Tensor, rounding: float) -> Tensor:
     low, high = draws.amin((0, 2)), draws.amax((0, 2))
     narrow = (high - low < 2 * torch.finfo(draws.dtype).eps * high.abs()).any(1)
     return coarse | (narrow & trace.accepted.any(0).any(1))
+
+
+def problems_of(
+    trace: Trace, draws: Tensor, target: Tensor, metric: Metric, rounding: float, apart: Tensor | None
+) -> dict[str, Tensor]:
+    """Return the inputs (B,) that have each problem. Those `apart` never agreed in warm-up."""
+    unmixed = disagree(trace, metric)
+    return {
+        "imprecise": imprecise(trace, draws, rounding),
+        "stuck": stuck(trace, target),
+        "unmixed": unmixed if apart is None else unmixed | apart,
+    }

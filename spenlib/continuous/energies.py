@@ -14,10 +14,11 @@ from spenlib.products import dense
 from spenlib.randomness import layer, normal, uniform
 from spenlib.units import Placed
 
-# Each activation, and its derivative.
+# Each activation, and its derivative, which overwrites its argument where it may: on large
+# batches, fresh memory costs more than the arithmetic.
 _ACTIVATIONS: dict[str, tuple[Callable[[Tensor], Tensor], Callable[[Tensor], Tensor]]] = {
-    "softplus": (functional.softplus, torch.sigmoid),
-    "relu": (torch.relu, lambda value: value.detach().relu().sign()),
+    "softplus": (functional.softplus, lambda v: v.sigmoid() if v.requires_grad else v.sigmoid_()),
+    "relu": (torch.relu, lambda v: v.detach().gt_(0)),
 }
 
 
@@ -159,18 +160,20 @@ class _TwoLayerEnergy(_BuiltIn):
         """Build the landscape from the first layer's weights (B, D, H) and bias (B, 1, H)."""
         second, second_bias, output = self.second.weight, self.second.bias, self.output.weight[0]
         activate, slope_of = _ACTIVATIONS[self.activation]
-        back, folded = weight.mT, second.T * output
+        back, folded, forth = weight.mT, second * output[:, None], second.T
 
         def layers(y: Tensor) -> tuple[Tensor, Tensor]:
-            first = torch.baddbmm(bias, y, weight)
-            return first, dense(activate(first), second, second_bias)
+            first = torch.baddbmm(bias, y, weight).flatten(0, 1)
+            return first, dense(activate(first), forth, second_bias)
 
         def energy(y: Tensor) -> Tensor:
-            return activate(layers(y)[1]) @ output
+            return (activate(layers(y)[1]) @ output).view(y.shape[:2])
 
         def gradient(y: Tensor) -> Tensor:
             first, top = layers(y)
-            return torch.bmm(dense(slope_of(top), folded) * slope_of(first), back)
+            signal = dense(slope_of(top), folded)
+            signal = signal * slope_of(first) if signal.requires_grad else signal.mul_(slope_of(first))
+            return torch.bmm(signal.view(*y.shape[:2], -1), back)
 
         return Landscape(energy, gradient)
 

@@ -1,5 +1,6 @@
 """Batched Hamiltonian Monte Carlo for the Gibbs distribution of a conditional energy."""
 
+import functools
 import warnings
 
 import torch
@@ -16,7 +17,7 @@ from spenlib.checks import (
 from spenlib.compiling import Compiler
 from spenlib.continuous.adaptation import begin_tuning
 from spenlib.continuous.chains import Chains
-from spenlib.continuous.diagnostics import ADVICE, HMCInfo, disagree, imprecise, stuck
+from spenlib.continuous.diagnostics import ADVICE, HMCInfo, problems_of
 from spenlib.continuous.domains import Box, check_start
 from spenlib.continuous.kernel import begin_chains
 from spenlib.continuous.landscape import Energy, Landscape, landscape_of
@@ -211,16 +212,12 @@ def _draw(
     step_size, metric = chains.tuning.step_size, chains.tuning.metric
     if metric is not None:
         step_size = step_size * narrowest(metric)[:, None]
-    unmixed = disagree(trace, metric)
-    problems = {
-        "imprecise": imprecise(trace, kept, chains.rounding),
-        "stuck": stuck(trace, chains.tuning.target),
-        "unmixed": unmixed if apart is None else unmixed | apart,
-    }
+    target, rounding = chains.tuning.target, chains.rounding
+    judge = functools.partial(problems_of, trace, kept, target, metric, rounding, apart)
     acceptance = (trace.accepted.sum(0) / draws).to(dtype)
     late, limits = chains.divergences - early, torch.finfo(dtype)
     step_size = step_size.clamp(limits.tiny, limits.max).to(dtype)
-    return kept, HMCInfo(acceptance, late, early, step_size, warmup, chains.steps, problems, kept)
+    return kept, HMCInfo(acceptance, late, early, step_size, warmup, chains.steps, judge, kept)
 
 
 def _report(info: HMCInfo) -> str:
