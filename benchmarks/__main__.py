@@ -3,29 +3,30 @@
 import sys
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 import torch
 
-from benchmarks import end_to_end, harness, hmc, scaling, structures
+from benchmarks import cold, end_to_end, harness, hmc, mixing, scaling, shortcuts, structures
 from notebooks.support import records
 from notebooks.support.parameters import unknown
 
-# "small" and "large" are the shapes that were profiled. The others check the ratios.
+# The shapes called "other" were never profiled. They check the ratios.
 CASES: dict[str, tuple[Callable[..., harness.Case], str, dict[str, tuple[Any, ...]]]] = {
     "end_to_end": (
         end_to_end.case,
-        "{}, batch {}, K {}, width {}, {} steps",
+        "{}, batch {}, K {}, width {}, {} steps, {} targets",
         {
-            "small": ("softplus", 32, 8, 32, 10),
-            "large": ("softplus", 512, 8, 64, 10),
-            "other small": ("softplus", 24, 12, 48, 8),
-            "other large": ("softplus", 300, 16, 96, 6),
-            "GMM small": ("gmm", 32, 8, 0, 10),
-            "GMM large": ("gmm", 512, 8, 0, 10),
+            "Table 1": ("softplus", 32, 8, 32, 10, 25, 1000),
+            "Table 1, GMM": ("gmm", 32, 8, 0, 10, 25, 2000),
+            "large": ("softplus", 512, 8, 64, 10, 25, 30),
+            "one target": ("softplus", 32, 8, 32, 10, 1, 500),
+            "other small": ("softplus", 24, 12, 48, 8, 15, 400),
+            "other large": ("softplus", 300, 16, 96, 6, 10, 20),
+            "other GMM": ("gmm", 200, 6, 0, 7, 12, 500),
         },
     ),
     "hmc": (
@@ -34,10 +35,10 @@ CASES: dict[str, tuple[Callable[..., harness.Case], str, dict[str, tuple[Any, ..
         {
             "small": ("relu", 32, 8, 32),
             "large": ("relu", 128, 25, 64),
+            "small, GMM": ("gmm", 32, 8, 0),
+            "large, GMM": ("gmm", 128, 25, 0),
             "other small": ("relu", 20, 10, 48),
             "other large": ("relu", 200, 12, 96),
-            "GMM small": ("gmm", 32, 8, 0),
-            "GMM large": ("gmm", 128, 25, 0),
         },
     ),
     "matching": (
@@ -50,16 +51,15 @@ CASES: dict[str, tuple[Callable[..., harness.Case], str, dict[str, tuple[Any, ..
             "other large": ("sorting", 6, 150, 4),
         },
     ),
-    "top_k": (
-        structures.top_k,
-        "{} queries, {} candidates, k = {}",
-        {
-            "small": (100, 100, 5),
-            "large": (100, 1000, 5),
-            "other small": (64, 150, 9),
-            "other large": (150, 600, 3),
-        },
-    ),
+}
+# Groups that time one side, or that count.
+STUDIES: dict[str, Callable[[], Iterable[Mapping[str, object]]]] = {
+    "top_k": structures.neighbour_runs,
+    "mixing": mixing.rows,
+    "cold": cold.rows,
+    "shortcuts": shortcuts.rows,
+    "threads": scaling.beside_a_busy_process,
+    "scaling": lambda: [*scaling.growth(), *scaling.estimator()],
 }
 
 
@@ -76,17 +76,14 @@ def _beside_peers(group: str) -> Iterator[dict[str, object]]:
 
 def main(folder: str, *groups: str) -> None:
     """Run the groups, or all of them."""
-    known = [*CASES, "scaling"]
+    known = [*CASES, *STUDIES]
     for group in set(groups) - set(known):
         sys.exit(f"error: {unknown('group', group, known)}")
-    # Among thousands of short chains, one is now and then still for ten draws.
-    warnings.filterwarnings("ignore", ".*chains never moved")
+    # An untrained network is no density, so its chains cannot agree. They still do the work.
+    warnings.filterwarnings("ignore", ".*are unreliable")
     for group in groups or known:
         start = time.perf_counter()
-        if group == "scaling":
-            rows = pd.DataFrame([*scaling.growth(), *scaling.estimator(), *scaling.cold_starts()])
-        else:
-            rows = pd.DataFrame(_beside_peers(group))
+        rows = pd.DataFrame(STUDIES[group]() if group in STUDIES else _beside_peers(group))
         shown = rows.drop(columns="shape", errors="ignore").round(2)
         print(f"\n{group}\n{shown.to_string(index=False)}", flush=True)
         settings = {"rounds": harness.ROUNDS, "threads": torch.get_num_threads()}

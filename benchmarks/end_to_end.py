@@ -1,6 +1,7 @@
 """A run of end-to-end training: draw a batch and starts, descend, back-propagate, clip, update."""
 
 import copy
+import functools
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 import spenlib as sl
-from benchmarks.harness import Case, Work
+from benchmarks.harness import Case, Run, Work
 from benchmarks.jax_training import JaxTraining
 from benchmarks.models import TORCH, build
 from benchmarks.peer_formulas import Y_DIM, energy_of, per_input
@@ -44,17 +45,17 @@ def case(kind: str, batch: int, k: int, width: int, steps: int, targets: int, ru
             start = start.take_along_dim(costs(start, False).argmin(-1, keepdim=True), 1)
         return costs(start, True).min(-1).values.mean()
 
-    def plain_run() -> None:
-        for _ in range(run):
+    def plain_run(count: int) -> None:
+        for _ in range(count):
             rows = torch.randint(ROWS, (batch,), generator=g)
             adam.zero_grad()
             plain_loss(x[rows], y[rows], g).backward()
             torch.nn.utils.clip_grad_norm_(plain.values(), 1.0)
             adam.step()
 
-    def ours(compile: bool) -> Any:
-        options: Any = {"steps": run, "batch_size": batch, "learning_rate": RATE, "progress": False}
-        return lambda: sl.train(model, (x, y), compile=compile, generator=g, **options)
+    def ours(compile: bool, count: int) -> object:
+        options: Any = {"batch_size": batch, "learning_rate": RATE, "progress": False}
+        return sl.train(model, (x, y), steps=count, compile=compile, generator=g, **options)
 
     def check() -> None:
         data = x[:batch], y[:batch]
@@ -67,10 +68,16 @@ def case(kind: str, batch: int, k: int, width: int, steps: int, targets: int, ru
             np.testing.assert_allclose(found.item(), value, rtol=2e-3)
             np.testing.assert_allclose(slopes, expected, atol=0.02 * np.abs(expected).max())
 
+    # Uncompiled runs have no cost of entry to spread, so they can be short.
+    short = max(run // 10, 5)
+    sides: dict[str, Work] = {
+        "eager": Run(functools.partial(ours, False), short),
+        "compiled": Run(functools.partial(ours, True), run),
+    }
     peers: dict[str, Work] = {
-        "plain PyTorch": plain_run,
-        "JAX": lambda: in_jax.run(x.numpy(), y.numpy(), batch, run),
+        "plain PyTorch": Run(plain_run, short),
+        "JAX": Run(functools.partial(in_jax.run, x.numpy(), y.numpy(), batch), run),
     }
     # The check comes first, while all sides have the same weights.
     check()
-    return {"eager": ours(False), "compiled": ours(True)}, peers, lambda: None
+    return sides, peers, lambda: None

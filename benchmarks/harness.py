@@ -7,6 +7,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 Work = Callable[[], object]
@@ -14,6 +15,18 @@ Case = tuple[dict[str, Work], dict[str, Work], Work]
 """Our interfaces and the peers by name, and a check that they compute the same thing."""
 ROUNDS = 7
 SECONDS_A_TURN = 0.06
+
+
+@dataclass
+class Run:
+    """Work that makes several steps a call. Its time is given for one step."""
+
+    function: Callable[[int], object]
+    steps: int
+
+    def __call__(self) -> object:
+        """Make the steps."""
+        return self.function(self.steps)
 
 
 def seconds(work: Work, repeats: int = 1) -> float:
@@ -41,8 +54,8 @@ def peak_megabytes(work: Work) -> float:
 
 
 def alternate(sides: Mapping[str, Work]) -> dict[str, list[float]]:
-    """Return each side's time a call in every round."""
-    repeats = {name: 1 + int(SECONDS_A_TURN / seconds(work, 2)) for name, work in sides.items()}
+    """Return each side's time for a call, or for a step of a run, in every round."""
+    repeats = {name: 1 + int(SECONDS_A_TURN / seconds(work)) for name, work in sides.items()}
     times: dict[str, list[float]] = {name: [] for name in sides}
     for _ in range(ROUNDS):
         for name, work in sides.items():
@@ -50,7 +63,7 @@ def alternate(sides: Mapping[str, Work]) -> dict[str, list[float]]:
             time.sleep(0.02)
             if repeats[name] > 1:
                 work()
-            times[name].append(seconds(work, repeats[name]))
+            times[name].append(seconds(work, repeats[name]) / getattr(work, "steps", 1))
     return times
 
 

@@ -1,43 +1,95 @@
-"""How time and memory grow, and what a whole fit costs from a cold start."""
+"""How time and memory grow, and what a busy machine costs."""
 
-import os
+import functools
 import subprocess
 import sys
-import tempfile
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
+import threadpoolctl
 import torch
 
 import spenlib as sl
-from benchmarks.harness import Work, alternate, peak_megabytes, seconds
+from benchmarks.harness import Run, Work, alternate, peak_megabytes, seconds
 from notebooks.support import tables
+from spenlib.experiments import clusters
 from spenlib.randomness import seeded
 
 Row = dict[str, object]
 USUAL = {"batch": 512, "k": 8, "steps": 10}
-MATCHING = "import torch, spenlib as sl; sl.Matching().argmax(torch.rand(10, 10, 10))"
-FIT = "from {0} import fit; fit({1})"
 
 
-def _spen(training: bool, batch: int, k: int, steps: int) -> Work:
+def _training(model: torch.nn.Module, data: Any, batch: int, steps: int) -> Run:
+    options: Any = {"batch_size": batch, "learning_rate": 1e-6, "progress": False}
+    return Run(lambda count: sl.train(model, data, steps=count, **options), steps)
+
+
+def _spen(targets: int, batch: int, k: int, steps: int) -> Work:
+    """Return training on so many targets an input or, with none, prediction."""
     g = seeded(0)
     energy = sl.HyperEnergy(5, 2, 64, generator=g)
     model = sl.RandomizedSPEN(energy, sl.UniformStarts(k, 2), sl.GradientDescent(steps)).eval()
-    x, y = torch.randn(batch, 5, generator=g), torch.rand(batch, 2, generator=g)
-    return (lambda: model.loss(x, y).backward()) if training else (lambda: model(x))
+    x, y = clusters.MIXTURE.sample(batch, max(targets, 1), generator=g)
+    return _training(model, (x, y), batch, 4) if targets else lambda: model(x)
+
+
+def _likelihood(rows: int) -> Work:
+    x, y = clusters.MIXTURE.sample(rows, 1, generator=seeded(0))
+    learner = sl.StochasticMLE(sl.GMMEnergy(5, 2), torch.rand(rows, 8, 2), domain=sl.Box())
+    return _training(learner, (x, y, torch.arange(rows)), 32, 200)
 
 
 def growth() -> Iterator[Row]:
-    """Yield a SPEN's costs at the usual size, and with each factor ten times as large."""
-    for name, factors in [("training step", list(USUAL)), ("prediction", ["steps"])]:
-        sizes = {"usual": USUAL} | {
-            f"10 × {key}": USUAL | {key: 10 * USUAL[key]} for key in factors
-        }
-        sides = {label: _spen(name == "training step", **size) for label, size in sizes.items()}
+    """Yield costs at the usual size, and with each factor much larger."""
+    sizes = {"usual": USUAL} | {f"10 × {key}": USUAL | {key: 10 * USUAL[key]} for key in USUAL}
+    works = {"step, one target": 1, "step, 25 targets": 25, "prediction": 0}
+    groups = {name: functools.partial(_spen, targets) for name, targets in works.items()}
+    makers: dict[str, dict[str, Any]] = {
+        name: {label: functools.partial(make, **size) for label, size in sizes.items()}
+        for name, make in groups.items()
+    }
+    makers["step of stochastic MLE"] = {
+        f"{rows:,} rows": functools.partial(_likelihood, rows) for rows in (2000, 2_000_000)
+    }
+    for name, group in makers.items():
+        sides = {label: make() for label, make in group.items()}
         for label, times in alternate(sides).items():
             memory = peak_megabytes(sides[label])
             yield {"work": name, "size": label, "seconds": np.median(times), "megabytes": memory}
+
+
+def beside_a_busy_process() -> Iterator[Row]:
+    """Yield the time of small fits while another process runs, by default and on one thread."""
+    X, y = tables.arm(2000)
+    energy, start = sl.GMMEnergy(5, 2), torch.rand(32, 8, 2)
+    works: dict[str, Work] = {
+        "end-to-end fit": lambda: clusters.fit("E2E", steps=300),
+        "stochastic MLE fit": lambda: clusters.fit("SMLE", steps=60),
+        "sample_hmc": lambda: sl.sample_hmc(energy, torch.zeros(32, 5), start, generator=seeded(0)),
+        "SetRegressor.fit": lambda: sl.SetRegressor(max_steps=400, random_state=0).fit(X, y),
+    }
+
+    def on_one_thread(work: Work) -> None:
+        threads = torch.get_num_threads()
+        with threadpoolctl.threadpool_limits(1):
+            torch.set_num_threads(1)
+            work()
+        torch.set_num_threads(threads)
+
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as busy:
+        try:
+            for name, work in works.items():
+                times = alternate({"default": work, "one": functools.partial(on_one_thread, work)})
+                default, one = (float(np.median(side)) for side in times.values())
+                yield {
+                    "work": name,
+                    "default_s": default,
+                    "one_thread_s": one,
+                    "ratio": default / one,
+                }
+        finally:
+            busy.kill()
 
 
 def estimator() -> Iterator[Row]:
@@ -54,24 +106,3 @@ def estimator() -> Iterator[Row]:
         "seconds": seconds(lambda: model.predict(X)),
         "megabytes": peak_megabytes(lambda: model.predict(X)) - model.predict(X).nbytes / 2**20,
     }
-
-
-def cold_starts() -> Iterator[Row]:
-    """Yield the wall time of whole programs, each in a new process."""
-    programs = {
-        "import torch": "import torch",
-        "import spenlib": "import spenlib",
-        "one matching, first ever": MATCHING,
-        "one matching, later": MATCHING,
-        "fit E2E": FIT.format("spenlib.experiments.clusters", "'E2E'"),
-        "fit SMLE": FIT.format("spenlib.experiments.clusters", "'SMLE'"),
-        "fit a sorter, d = 100": FIT.format("notebooks.support.sorting", "'σ = 1', d=100"),
-    }
-    with tempfile.TemporaryDirectory() as cache:
-        for name, code in programs.items():
-            command, environment = (
-                [sys.executable, "-c", code],
-                os.environ | {"NUMBA_CACHE_DIR": cache},
-            )
-            took = seconds(lambda: subprocess.run(command, env=environment, check=True))  # noqa: B023
-            yield {"work": "new process", "size": name, "seconds": took}

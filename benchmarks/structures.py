@@ -1,16 +1,19 @@
-"""Losses on matchings and on top-k sets, forward and backward."""
+"""The loss on matchings, forward and backward, and whole runs with a loss on top-k sets."""
 
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import pyepo
 import torch
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
 import spenlib as sl
-from benchmarks.harness import Case, Work
+from benchmarks.harness import Case
+from notebooks.support import neighbours, records
 from spenlib.randomness import seeded
 
 EPSILON = -12.0
@@ -23,7 +26,7 @@ def _gradient(scores: Tensor, loss: Callable[[], Tensor]) -> Callable[[], Tensor
 def _ours(scores: Tensor, costs: Tensor, structure: Any, samples: int) -> dict[str, Any]:
     module = sl.DirectLoss(structure, 1.0, EPSILON, samples)
     return {
-        "default": _gradient(
+        "function": _gradient(
             scores,
             lambda: sl.direct_loss(
                 scores, costs, structure, 1.0, EPSILON, samples, generator=seeded(1)
@@ -89,31 +92,20 @@ def matching(kind: str, batch: int, size: int, samples: int) -> Case:
     ours = _ours(scores, costs, sl.Matching(), samples)
 
     def check() -> None:
-        expected = ours["default"]()
+        expected = ours["function"]()
         for side in (ours | peers).values():
             np.testing.assert_allclose(side(), expected, atol=1e-6)
 
     return ours, dict(peers), check
 
 
-def top_k(queries: int, candidates: int, k: int) -> Case:
-    """The cost of the k nearest candidates: the direct loss, and NeuralSort's relaxation."""
-    g = seeded(0)
-    scores = torch.randn(queries, candidates, generator=g).requires_grad_()
-    costs = (torch.rand(queries, candidates, generator=g) < 0.9) / k
-
-    def relaxed(values: Tensor, temperature: float = 1.0, rows: int = k) -> Tensor:
-        weights = sl.neural_sort(values, rows, temperature=temperature)[..., :k, :].sum(-2)
-        return (weights * costs).sum() / queries
-
-    def check() -> None:
-        # The gradients differ by design. The losses agree as noise and temperature vanish.
-        hard = sl.direct_loss(scores.detach(), costs, sl.TopK(k), sigma=0.0)
-        np.testing.assert_allclose(relaxed(scores.detach().double(), 1e-7), hard, atol=1e-5)
-
-    # As published it relaxes the whole permutation matrix, though the loss needs k rows only.
-    peers: dict[str, Work] = {
-        "NeuralSort": _gradient(scores, lambda: relaxed(scores, rows=candidates)),
-        "NeuralSort, k rows": _gradient(scores, lambda: relaxed(scores)),
-    }
-    return _ours(scores, costs, sl.TopK(k), 1), peers, check
+def neighbour_runs() -> Iterator[dict[str, object]]:
+    """Yield the time and accuracy of whole k-NN runs on the digits, at each method's tuned setting."""
+    tuning = pd.read_csv(records.RECORDED / "knn_tuning.csv")
+    best = tuning.loc[tuning.groupby("method").accuracy.idxmax()].set_index("method").scale
+    neighbours.trial("NeuralSort", "digits", steps=5)
+    for seed in range(3):
+        for method in ("direct, σ = 1", "NeuralSort", "stochastic NeuralSort"):
+            start = time.perf_counter()
+            row = neighbours.trial(method, "digits", scale=float(best[method]), seed=seed)
+            yield {"method": method, "seed": seed, "seconds": time.perf_counter() - start} | row

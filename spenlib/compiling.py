@@ -274,4 +274,6 @@ class Compiler:
         if not (graph and all(torch.equal(fixed[at], old) for at, old in graph.constants.items())):
             graph = _GRAPHS[key] = _compile(function, copies(), record)
         run = (_replayed if device.type == "cuda" else _called)(graph.run, fixed)
-        return lambda given: refill(graph.form, run(*map(_laid_out, given, strides), *[draw() for draw in draws]))
+        return lambda given: refill(
+            graph.form, run(*map(_laid_out, given, strides), *[draw() for draw in draws])
+        )

@@ -19,7 +19,10 @@ def dense(rows: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
     """Return ``rows @ matrix + bias``."""
     # An exported graph serves batches of every size.
     large = not torch.compiler.is_exporting() and rows.shape[0] * matrix.numel() >= _LARGE
-    if not (large and rows.is_cpu and rows.dtype == torch.float32) or rows.shape[0] % _IMAGES.numel():
+    if (
+        not (large and rows.is_cpu and rows.dtype == torch.float32)
+        or rows.shape[0] % _IMAGES.numel()
+    ):
         return rows.mm(matrix) if bias is None else bias.addmm(rows, matrix)
     # As a 1 x 1 convolution the product goes to oneDNN, which uses the widest vector instructions
     # on every make of CPU. The usual route, MKL, does not.
@@ -39,7 +42,11 @@ def _product(left: Tensor, right: Tensor) -> Any:
 
 
 def _product_plus(bias: Tensor, left: Tensor, right: Tensor, **factors: float) -> Any:
-    return NotImplemented if factors else bias + (_product(left, right) if _is_thin(left, right) else left @ right)
+    return (
+        NotImplemented
+        if factors
+        else bias + (_product(left, right) if _is_thin(left, right) else left @ right)
+    )
 
 
 THIN_PRODUCTS: dict[Any, Callable[..., Any]] = {

@@ -181,7 +181,12 @@ def imprecise(trace: Trace, draws: Tensor, rounding: float) -> Tensor:
 
 
 def problems_of(
-    trace: Trace, draws: Tensor, target: Tensor, metric: Metric, rounding: float, apart: Tensor | None
+    trace: Trace,
+    draws: Tensor,
+    target: Tensor,
+    metric: Metric,
+    rounding: float,
+    apart: Tensor | None,
 ) -> dict[str, Tensor]:
     """Return the inputs (B,) that have each problem. Those `apart` never agreed in warm-up."""
     unmixed = disagree(trace, metric)

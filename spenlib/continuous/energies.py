@@ -172,7 +172,9 @@ class _TwoLayerEnergy(_BuiltIn):
         def gradient(y: Tensor) -> Tensor:
             first, top = layers(y)
             signal = dense(slope_of(top), folded)
-            signal = signal * slope_of(first) if signal.requires_grad else signal.mul_(slope_of(first))
+            signal = (
+                signal * slope_of(first) if signal.requires_grad else signal.mul_(slope_of(first))
+            )
             return torch.bmm(signal.view(*y.shape[:2], -1), back)
 
         return Landscape(energy, gradient)

@@ -41,9 +41,9 @@ def trained_cost(model, scale, offset, steps=40):
         {"where": "energy", "energy": sl.MLPEnergy, "optimizer": sl.Langevin},
         {"where": "domain", "learned": True},
         {"optimizer": sl.Leapfrog},
-        {"energy": sl.GMMEnergy},
+        {"energy": functools.partial(sl.GMMEnergy, sigma=0.4)},
     ],
-    ids=str,
+    ids=["both", "starts", "energy", "domain", "leapfrog", "gmm"],
 )
 def test_training_does_not_depend_on_the_units(options):
     expected = trained_cost(spen(sl.Box(), **options), 1, 0)
