@@ -19,7 +19,7 @@ def _through_torch_compile(graph: Any, inputs: Any, options: Any) -> Any:
 
 def _without(work: Work, *patches: Any) -> Work:
     """Return `work` with the patches in place, and with graphs of its own."""
-    own_graphs = mock.patch.object(compiling, "_GRAPHS", {})
+    own_graphs: Any = mock.patch.object(compiling, "_GRAPHS", {})
 
     def patched() -> None:
         with contextlib.ExitStack() as stack:

@@ -100,7 +100,7 @@ def matching(kind: str, batch: int, size: int, samples: int) -> Case:
 
 
 def neighbour_runs() -> Iterator[dict[str, object]]:
-    """Yield the time and accuracy of whole k-NN runs on the digits, at each method's tuned setting."""
+    """Yield the time and accuracy of whole k-NN runs on the digits, each method as tuned."""
     tuning = pd.read_csv(records.RECORDED / "knn_tuning.csv")
     best = tuning.loc[tuning.groupby("method").accuracy.idxmax()].set_index("method").scale
     neighbours.trial("NeuralSort", "digits", steps=5)

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import torch
 from sklearn.cluster import KMeans
 from sklearn.exceptions import ConvergenceWarning
+from threadpoolctl import threadpool_limits
 from torch import Generator, Tensor
 
 from spenlib.estimators.chances import fit_chances
@@ -87,7 +88,10 @@ def _make_linear(model: TabularSPEN, ridge: Ridge, x: Tensor) -> None:
     """Turn an untrained model into ridge regression plus the k-means centres of its errors."""
     model.eval().start_at(ridge)
     spread = model.parts(x[:1])[2]
-    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+    with (
+        warnings.catch_warnings(action="ignore", category=ConvergenceWarning),
+        threadpool_limits(1),
+    ):
         offsets = KMeans(model.k, n_init=3, random_state=0).fit(ridge.errors.cpu()).cluster_centers_
     model.get_parameter("spen.starts.points").copy_(
         model.region.standardise((x.new_tensor(offsets) / spread).nan_to_num(0, 0, 0))

@@ -21,6 +21,7 @@ from spenlib.estimators.outliers import find_outliers
 from spenlib.estimators.scaling import Scaling
 from spenlib.estimators.tables import as_table, chunks, column_names, numbers, sliceable
 from spenlib.randomness import permutation, seeded
+from spenlib.threads import threads_for
 
 
 class SetRegressor(RegressorMixin, BaseEstimator):
@@ -124,7 +125,7 @@ class SetRegressor(RegressorMixin, BaseEstimator):
             [part[rows].to(device) for part in data]
             for rows in permutation(len(inputs), generator).tensor_split([held])
         )
-        with torch.inference_mode(False):
+        with torch.inference_mode(False), threads_for(2 * width * (width + data[0].shape[1])):
             model, cost = fit_tabular(
                 training, validation, k, width, steps, generator, self.progress
             )

@@ -54,6 +54,7 @@ def fit(
     sharpness: float = 8.0,
     seed: int = 0,
     device: str = "cpu",
+    compile: bool = False,
     progress: bool = False,
 ) -> tuple[Any, sl.History]:
     """Train one predictor on 2,000 inputs with 25 targets each.
@@ -66,12 +67,13 @@ def fit(
         predictor: For E2E: "descent", "Langevin" or "leapfrog".
         activation: By default as in the paper: softplus for E2E, ReLU for SMLE.
         steps: Updates, each on 32 inputs. By default 2,000, or 600 for SMLE, whose updates
-            take about three times as long.
+            take several times as long.
         learning_rate: Adam's peak rate.
         step_size: The initial step size of the predictor (E2E) or of HMC (SMLE).
         sharpness: How steep the energy starts. The GMM's initial sigma is 1.6 over this.
         seed: Draws the training data, the weights and all noise.
         device: Where to train.
+        compile: Whether to compile the training step. It pays over a sweep of many runs.
         progress: Whether to show a progress bar.
 
     Returns:
@@ -92,6 +94,7 @@ def fit(
         "batch_size": 32,
         "learning_rate": learning_rate,
         "validate_every": 200,
+        "compile": compile,
         "generator": generator,
         "progress": progress,
     }
