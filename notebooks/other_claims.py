@@ -11,6 +11,7 @@ device = "cpu"
 seeds = 1
 variants = ["SMLE, MLP", "E2E, MLP", "E2E, concatenation"]  # or [all]
 tuning_draws = 0  # 0 reuses the recorded tuning
+compiled = False  # True compiles the tuning runs, and needs a C++ compiler
 
 # %% tags=["hide-cell"]
 import matplotlib.pyplot as plt
@@ -32,7 +33,10 @@ chapter = Chapter("other_claims", globals())
 
 # %% tags=["hide-cell", "nbval-ignore-output"]
 def tuned(name, cells, count):
-    draws, keys = tuning.draw(cells, count), list(cells[0])
+    draws, keys = (
+        tuning.draw([cell | {"compile": compiled} for cell in cells], count),
+        list(cells[0]),
+    )
     finalists = 3 if count else 0
     return tuning.tune(
         chapter, name, clusters.tuning_trial, draws, keys, tuning.KNOBS, finalists=finalists

@@ -9,8 +9,8 @@
 # Each of the four cells gets the same random draws of three settings, all log-uniform: Adam's rate
 # (0.001 to 0.3), the initial step size of the descent or of HMC (0.001 to 1), and how steep the
 # energy starts (1 to 16). A cell's three best draws on validation run on three more seeds, and it
-# keeps the one with the least mean cost. A run makes 2,000 end-to-end updates or 600 of SMLE, which take about as long, and keeps its best checkpoint on
-# validation.
+# keeps the one with the least mean cost. A run makes 2,000 end-to-end updates or 600 of SMLE, which still take
+# longer, and keeps its best checkpoint on validation.
 
 # %% tags=["parameters", "hide-cell"]
 seed = 0
@@ -19,6 +19,7 @@ seeds = 1
 k = 8
 tuning_draws = 0  # 0 reuses the recorded draws
 finalists = 0  # 0 reuses the recorded choice among them
+compiled = False  # True needs a C++ compiler, and pays over many runs
 
 # %% tags=["hide-cell"]
 import matplotlib.pyplot as plt
@@ -35,7 +36,9 @@ chapter = Chapter("table1", globals())
 
 # %% tags=["nbval-ignore-output", "hide-input"]
 keys = ["method", "energy"]
-draws = tuning.draw(grid(method=["SMLE", "E2E"], energy=["GMM", "MLP"]), tuning_draws)
+draws = tuning.draw(
+    grid(method=["SMLE", "E2E"], energy=["GMM", "MLP"], compile=compiled), tuning_draws
+)
 tuned = tuning.tune(
     chapter, "table1", clusters.tuning_trial, draws, keys, tuning.KNOBS, finalists=finalists
 )
@@ -49,7 +52,9 @@ pd.DataFrame(tuned).set_index(keys)
 # seeds, and *recorded* means the committed full-scale run ({doc}`../book/rerun`).
 
 # %% tags=["nbval-ignore-output"]
-settings = [run for cell in tuned for run in grid(**cell, k=k, seed=chapter.seeds)]
+settings = [
+    run for cell in tuned for run in grid(**cell, k=k, compile=compiled, seed=chapter.seeds)
+]
 live = chapter.run("table1", clusters.trial, settings)
 
 # %% Table 1: Oracle-8 cost tags=["nbval-ignore-output", "hide-input", "summary"]

@@ -131,7 +131,7 @@ def train(
             validation, without a better training loss.
         compile: Whether to run every step after the first as one compiled graph. That needs a
             C++ compiler, and a loss that does not branch on the values of tensors. The results
-            are the same within rounding. See :doc:`../notebooks/speed` for when it pays.
+            are the same within rounding. The book's chapter on speed shows when it pays.
         generator: The source of all randomness.
         progress: Whether to show a progress bar.
 

@@ -37,6 +37,7 @@ class Units(nn.Module):
         """Replace the shift and the scale."""
         ends = (torch.as_tensor(end, dtype=torch.float64, device="cpu") for end in (shift, scale))
         exact = self.exact = torch.stack(torch.broadcast_tensors(*ends))
+        self.numbers = exact.tolist()
         self.identity = bool((exact[0] == 0).all() and (exact[1] == 1).all())
         # Some devices have no float64, so each number is kept as a float32 and its remainder.
         self.parts = torch.stack([exact.float(), (exact - exact.float()).float()]).to(self.parts)
@@ -54,7 +55,7 @@ class Units(nn.Module):
         if self.identity:
             return standard
         shift, scale = self.read(standard)
-        return shift + scale * standard
+        return torch.addcmul(shift, scale, standard)
 
     def standardise(self, y: Tensor) -> Tensor:
         """Map the user's units to standard ones."""

@@ -49,7 +49,7 @@ LAYERS = [
     {"continuous", "discrete", "datasets"},
     {"baselines"},
     {"estimators", "plots"},
-    {"__init__"},
+    {"__init__", "estimator", "tabular"},
     {"experiments"},
     {"notebooks"},
     {"tools", "benchmarks"},

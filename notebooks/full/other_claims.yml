@@ -1,3 +1,4 @@
 seeds: 4
 variants: [all]
 tuning_draws: 16
+compiled: true

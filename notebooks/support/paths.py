@@ -26,6 +26,8 @@ METHODS = (
     "SPEN, starts from x",
 )
 K, CURVES, WIDTH, SOCIAL, BATCH = 20, 6, 128, 32, 128
+# Starts begin within this share of the codes' range.
+SPREAD = 0.5
 Predict = Callable[..., Tensor]
 
 
@@ -66,9 +68,10 @@ class Forecaster(nn.Module):
         time, order = torch.arange(1, PREDICTED + 1) / PREDICTED, torch.arange(1, CURVES)[:, None]
         waves = torch.sin((order + 0.5) * torch.pi * time) / (2 * order + 1)
         self.curves = nn.Parameter(torch.cat([time[None], waves]))
-        region = sl.Gaussian(0, 0.5)
+        region = sl.Gaussian(0, SPREAD)
         x_dim = WIDTH if method == "SPEN, starts from x" else None
-        learned = sl.LearnedStarts(K, dim, region=region, x_dim=x_dim, generator=generator)
+        learned = sl.LearnedStarts(K, dim, region=sl.Gaussian(), x_dim=x_dim, generator=generator)
+        learned.points.data.mul_(SPREAD)
         self.predictor: sl.KHeads | sl.RandomizedSPEN
         if method == "K heads":
             self.predictor = sl.KHeads(

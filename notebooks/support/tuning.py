@@ -69,5 +69,6 @@ def tune(
     best = leaders(f"{name}_tuning", candidates, 1 if finalists is None else finalists)
     if finalists is None:
         return best
-    repeats = [run for leader in best for run in grid(**leader, seed=FINAL_SEEDS)]
+    shared = {"compile": True} if any(one.get("compile") for one in candidates) else {}
+    repeats = [run for leader in best for run in grid(**leader, **shared, seed=FINAL_SEEDS)]
     return leaders(f"{name}_finalists", repeats, 1)

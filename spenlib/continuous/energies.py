@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import TypeGuard, cast
 
 import torch
 from torch import Generator, Tensor, nn
@@ -9,10 +10,10 @@ from torch.nn import functional
 
 from spenlib.checks import autocasting, check_choice, check_count, check_fits, check_positive
 from spenlib.continuous.domains import Region, region_for
-from spenlib.continuous.landscape import ClosedFormEnergy, Landscape
+from spenlib.continuous.landscape import ClosedFormEnergy, Energy, Landscape, has_closed_form
 from spenlib.products import dense
 from spenlib.randomness import layer, normal, uniform
-from spenlib.units import Placed
+from spenlib.units import Placed, Units
 
 # Each activation, and its derivative, which overwrites its argument where it may: on large
 # batches, fresh memory costs more than the arithmetic.
@@ -42,12 +43,13 @@ class _BuiltIn(Placed, ClosedFormEnergy):
         super().__init__(check_count("y_dim", y_dim))
         self.region = region_for(region, y_dim)
 
-    def _standard(self, x: Tensor) -> Landscape:
+    def standard(self, x: Tensor) -> Landscape:
+        """Return the landscape over y in standard units, up to a constant."""
         raise NotImplementedError
 
     def condition(self, x: Tensor) -> Landscape:
         """Do the work that depends on x alone."""
-        standard = self._standard(x)
+        standard = self.standard(x)
         if self.region.identity:
             return standard
         shift, scale = self.region.read(self._witness())
@@ -57,6 +59,12 @@ class _BuiltIn(Placed, ClosedFormEnergy):
             lambda y: standard.energy((y - shift) / scale) + log_volume,
             lambda y: standard.gradient((y - shift) / scale) / scale,
         )
+
+
+def is_standard_in(energy: Energy, units: Units) -> TypeGuard[_BuiltIn]:
+    """Say whether `energy` is built in, unchanged, and works in these very units."""
+    built_in = has_closed_form(energy) and type(energy).condition is _BuiltIn.condition
+    return built_in and cast(_BuiltIn, energy).region.numbers == units.numbers
 
 
 class GMMEnergy(_BuiltIn):
@@ -102,7 +110,7 @@ class GMMEnergy(_BuiltIn):
     def _witness(self) -> Tensor:
         return self.means.bias
 
-    def _standard(self, x: Tensor) -> Landscape:
+    def standard(self, x: Tensor) -> Landscape:
         # Axes (C, D, K, B): the short axes come first so that every kernel runs along the batch.
         means = _affine(self.means, x).T.contiguous().view(-1, self.y_dim, 1, x.shape[0])
         log_sigma = self.log_sigma.view(-1, 1, 1, 1)
@@ -157,13 +165,15 @@ class _TwoLayerEnergy(_BuiltIn):
         return torch.cat([weight.T, -(weight * kinks).sum(-1)[None]])
 
     def _landscape(self, weight: Tensor, bias: Tensor) -> Landscape:
-        """Build the landscape from the first layer's weights (B, D, H) and bias (B, 1, H)."""
+        """Build the landscape from the first layer's weights, (B, D, H) or (D, H), and its bias."""
         second, second_bias, output = self.second.weight, self.second.bias, self.output.weight[0]
         activate, slope_of = _ACTIVATIONS[self.activation]
         back, folded, forth = weight.mT, second * output[:, None], second.T
 
         def layers(y: Tensor) -> tuple[Tensor, Tensor]:
-            first = torch.baddbmm(bias, y, weight).flatten(0, 1)
+            first = (bias.baddbmm(y, weight) if weight.ndim == 3 else y @ weight + bias).flatten(
+                0, 1
+            )
             return first, dense(activate(first), forth, second_bias)
 
         def energy(y: Tensor) -> Tensor:
@@ -175,7 +185,7 @@ class _TwoLayerEnergy(_BuiltIn):
             signal = (
                 signal * slope_of(first) if signal.requires_grad else signal.mul_(slope_of(first))
             )
-            return torch.bmm(signal.view(*y.shape[:2], -1), back)
+            return signal.view(*y.shape[:2], -1) @ back
 
         return Landscape(energy, gradient)
 
@@ -216,8 +226,8 @@ class MLPEnergy(_TwoLayerEnergy):
             layer(nn.Linear, x_dim, hidden, bias=False, generator=generator) if x_dim else None
         )
 
-    def _standard(self, x: Tensor) -> Landscape:
-        weight, bias = self.first.expand(x.shape[0], -1, -1).split(self.y_dim, 1)
+    def standard(self, x: Tensor) -> Landscape:
+        weight, bias = self.first.split(self.y_dim)
         if self.inputs is not None:
             bias = bias + _affine(self.inputs, x)[:, None]
         return self._landscape(weight, bias)
@@ -249,7 +259,7 @@ class HyperEnergy(_TwoLayerEnergy):
             self.hyper.weight.mul_(0.1)
             self.hyper.bias.copy_(self._initial_first_layer(sharpness, generator).flatten())
 
-    def _standard(self, x: Tensor) -> Landscape:
+    def standard(self, x: Tensor) -> Landscape:
         first = _affine(self.hyper, x).view(x.shape[0], self.y_dim + 1, self.hidden)
         weight, bias = first.split(self.y_dim, 1)
         return self._landscape(weight.contiguous(), bias.contiguous())

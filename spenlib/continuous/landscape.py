@@ -53,11 +53,12 @@ class ClosedFormEnergy(nn.Module):
 
     def forward(self, x: Tensor, y: Tensor) -> Tensor:
         """Return the energies (B, K) of outputs y (B, K, D) for inputs x (B, ...)."""
-        _check_pair(x, y, self.y_dim)
+        check_pair(x, y, self.y_dim)
         return self.condition(x).energy(y)
 
 
-def _check_pair(x: Tensor, y: Tensor, y_dim: int | None = None) -> None:
+def check_pair(x: Tensor, y: Tensor, y_dim: int | None = None) -> None:
+    """Refuse inputs and outputs that do not belong together."""
     check_tensor("x", x, floating=False)
     check_tensor("y", y, "B, K, D")
     if x.shape[0] != y.shape[0]:
@@ -84,9 +85,9 @@ def landscape_of(energy: Energy, x: Tensor, y: Tensor) -> Landscape:
     The gradient works in every grad mode, and keeps a graph only where grad is enabled.
     """
     if has_closed_form(energy):
-        _check_pair(x, y, energy.y_dim)
+        check_pair(x, y, energy.y_dim)
         return energy.condition(x)
-    _check_pair(x, y)
+    check_pair(x, y)
     if torch.compiler.is_dynamo_compiling():
         value = _evaluator(energy, x)
         return Landscape(value, torch.func.grad(lambda y: value(y).sum()))

@@ -17,10 +17,12 @@ from spenlib.checks import (
 )
 from spenlib.continuous.coordinates import Coordinates, Domain
 from spenlib.continuous.domains import Box, Region, move_to_targets, region_for
+from spenlib.continuous.energies import is_standard_in
 from spenlib.continuous.landscape import (
     Energy,
     Landscape,
     check_curvature,
+    check_pair,
     has_closed_form,
     landscape_of,
     track_statistics,
@@ -129,11 +131,7 @@ class RandomizedSPEN(Trainable):
         check_fits("the starts at the energy's width", size, start.device)
         if self.training and torch.is_grad_enabled():
             track_statistics(self.energy, x, start)
-        landscape, coordinates = landscape_of(self.energy, x, start), self.coordinates
-        if coordinates.unmeasured and has_values(start):
-            coordinates.measure(landscape, self._shared[-1], self.domain, start)
-        landscape = coordinates.pull_back(landscape, self.domain, start)
-        start = coordinates.enter(start, self.domain)
+        landscape, start = self._landscape(x, start), self.coordinates.enter(start, self.domain)
         learning = (
             learning and torch.is_grad_enabled() and not isinstance(self.optimizer, LineSearch)
         )
@@ -141,6 +139,17 @@ class RandomizedSPEN(Trainable):
             check_curvature(landscape, start)
             self._curvature_checked = True
         return landscape, start
+
+    def _landscape(self, x: Tensor, start: Tensor) -> Landscape:
+        """Return the energy as a function of the optimizer's coordinates."""
+        energy, coordinates = self.energy, self.coordinates
+        if self.domain is None and is_standard_in(energy, coordinates.units):
+            check_pair(x, start, energy.y_dim)
+            return energy.standard(x)
+        landscape = landscape_of(energy, x, start)
+        if coordinates.unmeasured and has_values(start):
+            coordinates.measure(landscape, self._shared[-1], self.domain, start)
+        return coordinates.pull_back(landscape, self.domain, start)
 
     def _descend(self, landscape: Landscape, start: Tensor, generator: Generator | None) -> Tensor:
         (end,) = deque(self.optimizer(landscape, start, generator), maxlen=1)

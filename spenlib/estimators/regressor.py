@@ -190,11 +190,20 @@ class SetRegressor(RegressorMixin, BaseEstimator):
         """Read a model written by :meth:`save`. Loading runs no code from the file."""
         header, tensors = storage.load(path)
         estimator = cls(**header["parameters"])
-        estimator.scaling_ = Scaling(*(tensors.pop(f"{f.name}_").numpy() for f in fields(Scaling)))
-        for name, value in header["attributes"].items():
-            setattr(estimator, name, value)
-        if header["feature_names"]:
-            estimator.feature_names_in_ = np.array(header["feature_names"], dtype=object)
-        estimator.model_ = TabularSPEN(**header["sizes"], generator=seeded(0)).eval()
-        estimator.model_.load_state_dict(tensors)
+        estimator._restore(header, tensors)
         return estimator
+
+    def _restore(self, header: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+        self.scaling_ = Scaling(*(tensors.pop(f"{f.name}_").numpy() for f in fields(Scaling)))
+        for name, value in header["attributes"].items():
+            setattr(self, name, value)
+        if header["feature_names"]:
+            self.feature_names_in_ = np.array(header["feature_names"], dtype=object)
+        self.model_ = TabularSPEN(**header["sizes"], generator=seeded(0)).eval()
+        self.model_.load_state_dict(tensors)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        stored = storage.from_pickle_of_format_1(state) if "x_mean_" in state else None
+        super().__setstate__(state)
+        if stored:
+            self._restore(*stored)

@@ -44,6 +44,19 @@ def _upgrade_from_1(header: dict[str, Any], tensors: dict[str, Tensor]) -> None:
     columns["X"] = header["feature_names"] or columns["X"]
 
 
+def from_pickle_of_format_1(state: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """Take the fitted parts out of the state that version 0.1 pickled, in the form of a file's."""
+    model, scales = state.pop("model_"), ("x_mean_", "x_scale_", "y_mean_", "y_scale_")
+    tensors = model.state_dict() | {name: torch.tensor(state.pop(name)) for name in scales}
+    header = {
+        "sizes": model.sizes,
+        "attributes": {"columns_": state["columns_"]},
+        "feature_names": list(state.get("feature_names_in_", [])),
+    }
+    _upgrade_from_1(header, tensors)
+    return header, tensors
+
+
 def load(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """Read a model's header and tensors. No code in the file is run."""
     try:

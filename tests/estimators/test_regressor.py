@@ -226,6 +226,18 @@ def test_every_format_loads_and_can_be_saved_again(version, tmp_path):
     np.testing.assert_allclose(estimator.predict_proba(stored[["x"]])[:, 0], stored.p0, atol=1e-4)
 
 
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
+def test_a_pickle_of_version_0_1_predicts_the_same_and_can_be_pickled_again():
+    estimator = pickle.loads((FIXTURES / "format-1.pickle").read_bytes())
+    saved, x = (
+        sl.SetRegressor.load(FIXTURES / "format-1.safetensors"),
+        pd.DataFrame({"x": [0.3, 2]}),
+    )
+    for restored in (estimator, pickle.loads(pickle.dumps(estimator))):
+        np.testing.assert_array_equal(restored.predict(x), saved.predict(x))
+        np.testing.assert_array_equal(restored.predict_proba(x), saved.predict_proba(x))
+
+
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
