@@ -111,6 +111,7 @@ class GMMEnergy(_BuiltIn):
         return self.means.bias
 
     def standard(self, x: Tensor) -> Landscape:
+        """Compute the components' means."""
         # Axes (C, D, K, B): the short axes come first so that every kernel runs along the batch.
         means = _affine(self.means, x).T.contiguous().view(-1, self.y_dim, 1, x.shape[0])
         log_sigma = self.log_sigma.view(-1, 1, 1, 1)
@@ -227,6 +228,7 @@ class MLPEnergy(_TwoLayerEnergy):
         )
 
     def standard(self, x: Tensor) -> Landscape:
+        """Compute the first layer's bias."""
         weight, bias = self.first.split(self.y_dim)
         if self.inputs is not None:
             bias = bias + _affine(self.inputs, x)[:, None]
@@ -260,6 +262,7 @@ class HyperEnergy(_TwoLayerEnergy):
             self.hyper.bias.copy_(self._initial_first_layer(sharpness, generator).flatten())
 
     def standard(self, x: Tensor) -> Landscape:
+        """Compute the first layer's weights and bias."""
         first = _affine(self.hyper, x).view(x.shape[0], self.y_dim + 1, self.hidden)
         weight, bias = first.split(self.y_dim, 1)
         return self._landscape(weight.contiguous(), bias.contiguous())
