@@ -1,22 +1,8 @@
 # %% [markdown]
 # # Speed
 #
-# How fast is the library beside the other ways to run these methods?
-#
-# ## Method
-#
-# `python3 run.py bench` first checks that both sides of a case compute the same thing. It then alternates them in
-# one process on the same cores for seven rounds, and records the median ratio of their times. The first call, which
-# includes any compilation, is timed apart. Memory is the rise in the process's peak resident size during one call.
-#
-# | Work | Peers | Agreement checked |
-# |---|---|---|
-# | A training step with Adam, one target an input | Plain PyTorch with `autograd.grad(create_graph=True)`; the same model under `jax.jit` | Loss and gradient, from the same starts |
-# | 35 HMC trajectories of 5 steps | torchebm; BlackJAX under `jit`, `vmap` and `scan`. Neither pays for adaptation | The energy, and its mean at the chains' ends |
-# | A direct-loss matching step | PyEPO's `implicitMLE` around SciPy; vectorised PyTorch with a loop over SciPy | The gradient, under the same noise |
-# | A top-k loss and its gradient | NeuralSort, with the whole matrix as published, and with only the k rows that the loss needs | The loss, with no noise or temperature |
-#
-# The *small* and *large* shapes were profiled; the others were not. All figures are for a CPU: **CUDA is untested**.
+# How fast is the library beside the other ways to run these methods, and when is `compile=True` worth its wait?
+# All figures are for a CPU with two cores. **CUDA is untested**, and so are the CUDA graphs that `compile=True` uses there.
 
 # %% tags=["parameters", "hide-cell"]
 seed = 0
@@ -25,82 +11,141 @@ device = "cpu"
 # %% tags=["hide-input"]
 import json
 
-import matplotlib.pyplot as plt
 import pandas as pd
-import seaborn as sns
 import torch
 
 import spenlib as sl
 from notebooks.support.chapter import Chapter
-from notebooks.support.records import RECORDED
+from notebooks.support.records import RECORDED, summary
 
 chapter = Chapter("speed", globals())
-titles = {"end_to_end": "training step", "hmc": "HMC", "matching": "matching", "top_k": "top-k"}
-rows = pd.concat(
-    [chapter.recorded(f"speed_{group}").assign(work=title) for group, title in titles.items()]
-)
-rows = rows[rows.interface == "default"]
 provenance = json.loads((RECORDED / "speed_hmc.json").read_bytes())
 print(provenance["hardware"])
-print(
-    *(
-        f"{name} {provenance['versions'][name]}"
-        for name in ("torch", "jax", "blackjax", "torchebm", "pyepo")
-    ),
-    sep=", ",
+packages = "torch", "jax", "blackjax", "torchebm", "pyepo"
+print(*(f"{name} {provenance['versions'][name]}" for name in packages), sep=", ")
+
+
+def beside(group, peer):
+    rows = chapter.recorded(f"speed_{group}")
+    rows = rows[rows.peer == peer].assign(shape=rows["shape"].str.replace(", 1 targets", ", 1 target"))
+    rows["ratio"] = rows.apply("{0.ratio:.2f} ({0.low:.1f}–{0.high:.1f})".format, axis=1)
+    table = rows.groupby("shape", sort=False).peer_ms.first().round(2).to_frame(f"{peer} (ms)")
+    for interface, part in rows.groupby("interface", sort=False):
+        table[interface] = part.set_index("shape").ratio
+    return table.rename_axis(None)
+
+
+# %% [markdown]
+# ## End-to-end training
+#
+# Each of the next three tables gives the peer's time, and then that time divided by ours, so **above 1 spenlib is faster**.
+# The range over seven rounds is in brackets. The first two rows here are the workload of {doc}`table1`, with the
+# hypernetwork and the GMM energy. The last three are shapes that were never profiled.
+
+# %% tags=["hide-input"]
+beside("end_to_end", "JAX")
+
+# %% tags=["hide-input"]
+steps = chapter.recorded("speed_end_to_end")
+plain = steps[steps.peer == "plain PyTorch"].groupby("interface").ratio
+chapter.glue(
+    eager_low=plain.min()["eager"],
+    eager_high=plain.max()["eager"],
+    compiled_low=plain.min()["compiled"],
+    compiled_high=plain.max()["compiled"],
 )
 
 # %% [markdown]
-# ## Beside the peers
+# A small step is hundreds of PyTorch calls of a few microseconds each, so without compiling it loses to JAX, which joins
+# them into one. Compiled, it is ahead on every shape. Beside the same model in plain PyTorch, the eager step is
+# {glue:text}`eager_low:.1f` to {glue:text}`eager_high:.1f` times as fast, and the compiled one
+# {glue:text}`compiled_low:.1f` to {glue:text}`compiled_high:.0f` times.
+#
+# ## Hamiltonian Monte Carlo
+#
+# A call makes 35 moves of 5 steps, as stochastic maximum likelihood does at each update. The last two shapes were never profiled.
 
-# %% mystnb={"figure": {"caption": "The peer's time over ours. To the right of the line, spenlib is faster."}, "image": {"alt": "Four dot plots of speed ratios on logarithmic axes, one for each kind of work, with a row for each shape and a marker for each peer."}} tags=["hide-input"]
-figure, axes = plt.subplots(2, 2, figsize=(8, 5.6))
-for panel, (work, part) in zip(axes.flat, rows.groupby("work", sort=False), strict=True):
-    sns.scatterplot(part, x="ratio", y="case", hue="peer", style="peer", s=50, ax=panel)
-    panel.axvline(1, c="0.35", lw=1)
-    panel.set(xscale="log", xlabel=f"{work}: times faster", ylabel="shape")
-    panel.xaxis.set_major_formatter("{x:g}")
-    panel.xaxis.set_minor_formatter("")
-    low, high = panel.get_xlim()
-    panel.set_xticks(
-        [
-            tick
-            for tick in ((0.25, 0.5, 1, 2, 4, 10) if high < 30 else (1, 10, 100, 1000))
-            if low <= tick <= high
-        ]
-    )
-    panel.legend(
-        loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, columnspacing=0.5, handletextpad=0
-    )
-plt.show()
+# %% tags=["hide-input"]
+beside("hmc", "BlackJAX")
 
-# %% tags=["hide-input", "hide-output"]
-columns = {
-    "ratio": "ratio",
-    "our_ms": "ours (ms)",
-    "peer_ms": "peer (ms)",
-    "our_mb": "ours (MB)",
-    "peer_mb": "peer (MB)",
-}
-columns |= {"our_first_call_s": "our first call (s)", "peer_first_call_s": "peer's first call (s)"}
-rows.set_index(["work", "shape", "peer"])[list(columns)].rename(columns=columns).round(2)
+# %% tags=["hide-input"]
+calls = chapter.recorded("speed_hmc")
+chapter.glue(torchebm=calls[calls.peer == "torchebm"].ratio.min())
 
 # %% [markdown]
-# On large inputs spenlib is ahead of every peer, except that it only ties BlackJAX on one shape. **On
-# small inputs JAX wins**, by up to a factor of six. A small case is hundreds or thousands of PyTorch
-# calls of a few microseconds each, which JAX compiles into one, at the price of about a second on the
-# first call. `torch.compile` of an HMC move did not close that gap, so the library does not use it.
+# **With few chains BlackJAX wins, even against the compiled sampler.** It runs all the moves in one call, where spenlib
+# runs five to a call and spends about a millisecond on checks, noise and diagnostics. With the hypernetwork, PyTorch's small
+# matrix products alone take more than half of BlackJAX's time. Every shape is at least {glue:text}`torchebm:.1f` times
+# as fast as torchebm, which takes two gradients for each leapfrog step where one is enough.
+#
+# Time a move is only half of a sampler's cost. The other half is how many moves an independent draw takes. This table
+# gives the effective draws for each 100 gradients along the worst axis, at our defaults, beside BlackJAX's No-U-Turn
+# sampler (NUTS) with window adaptation. It leaves out the warm-up, and shows 95% intervals over three seeds.
+
+# %% tags=["hide-input"]
+mixing = chapter.recorded("speed_mixing")
+mixing["rate"] = 100 * mixing.ess_per_gradient
+summary(mixing, "rate", "target", "sampler", digits=1).rename_axis(index=None, columns=None)
+
+# %% [markdown]
+# ## Direct loss
+#
+# This is one loss on matchings and its gradient, with a given $\epsilon$, through `direct_loss` and through the module
+# `DirectLoss`. The default $\epsilon$ costs one more solve.
+
+# %% tags=["hide-input"]
+beside("matching", "SciPy loop")
+
+# %% tags=["hide-input"]
+matchings = chapter.recorded("speed_matching")
+chapter.glue(pyepo=matchings[matchings.peer == "PyEPO"].ratio.min())
+
+# %% [markdown]
+# At the smallest size the solver is a fifth of our time, and the noise and autograd, which both sides pay for, are about half.
+# Every shape is at least {glue:text}`pyepo:.1f` times as fast as PyEPO.
+#
+# Direct loss and NeuralSort are different algorithms, so for top-k sets the fair measure is a whole run. These train the
+# network of {doc}`knn` on the digits for 200 steps and then test it, over three seeds.
+
+# %% tags=["hide-input"]
+runs = chapter.recorded("speed_top_k").melt(["method"], ["seconds", "accuracy"])
+runs["variable"] = runs.variable.replace({"accuracy": "accuracy (%)"})
+summary(runs, "value", "method", "variable", digits=1).rename_axis(index=None, columns=None)
+
+# %% [markdown]
+# ## When compiling pays
+#
+# The ratios above leave out the first call. The next table does not: it gives the seconds from starting Python to a finished
+# model of 2,000 updates. A *first* run has empty caches, and a *later* one finds what the first left on disk.
+
+# %% tags=["hide-input"]
+cold = chapter.recorded("speed_cold").set_index(["work", "side"])
+cold.round(1).set_axis(["first run (s)", "later run (s)"], axis=1).rename_axis([None, None])
+
+# %% tags=["hide-input"]
+each = steps[steps.peer == "JAX"].set_index(["case", "interface"]).our_ms / 1000
+for key, work in {"mlp": "Table 1", "gmm": "Table 1, GMM"}.items():
+    saved = each[work, "eager"] - each[work, "compiled"]
+    even = 2000 + (cold.loc[work, "compiled"] - cold.loc[work, "eager"]) / saved
+    chapter.glue(**{f"{key}_{run}": round(even[f"{run}_s"], -3) for run in ("first", "later")})
+
+# %% [markdown]
+# **For one model of this size, JAX finishes first and compiling does not pay.** With the hypernetwork it pays from about
+# {glue:text}`mlp_first:,.0f` updates, or {glue:text}`mlp_later:,.0f` once the cache is filled. With the GMM energy the figures are
+# {glue:text}`gmm_first:,.0f` and {glue:text}`gmm_later:,.0f`. Those updates may be spread over many models of one shape in one process,
+# because the graph is compiled once. That is why the recorded sweeps of Table 1 use it.
 #
 # ## Where the speed comes from
 #
 # - **Closed forms.** The built-in energies do their work on $x$ once, and give their gradient in $y$ with no graph.
-# - **Winners only.** All $K$ starts descend with no graph, and only the winner is back-propagated. In up to three
-#   dimensions, its steps {eq}`curvature` are differentiated in one batched call.
+# - **Winners only.** With few targets, all $K$ starts descend with no graph, and only the winners are back-propagated.
+# - **One graph.** `compile=True` records the loss, its gradient and Adam's update, and hands them to PyTorch's compiler together.
+#   The noise is drawn outside, so a seed gives the same run.
 # - **Warm matchings.** The assignment solver is compiled by Numba, and each solve starts from the prices of the last.
 #
-# The shortcuts change no gradient, as a comparison with plain autograd shows:
+# The first two change no gradient, as a comparison with plain autograd shows:
 
-# %% tags=["hide-input"]
+# %%
 generator = torch.Generator().manual_seed(seed)
 x, y = (torch.rand(32, size, generator=generator).to(device, torch.float64) for size in (5, 2))
 energy = sl.HyperEnergy(5, 2, generator=generator).to(x)
@@ -112,18 +157,47 @@ for given in (energy, lambda x, y: energy(x, y)):
 chapter.claim("the fast path gives the gradient of plain autograd.", torch.allclose(*gradients))
 
 # %% [markdown]
-# ## Growth and cold starts
-#
-# The usual size is a batch of 512, $K = 8$, 10 steps and width 64. The estimator is timed at its defaults on the arm of
-# {doc}`own_data`, and its memory excludes the input and output. Numba compiles the matching solver once for each
-# installation and precision. Memory grows linearly. Ten times the batch or the steps takes somewhat more than ten
-# times as long, probably because the work no longer fits in the processor's cache.
+# Three routes in the code are unusual. Each stays only because the work takes over 15% longer without it:
 
 # %% tags=["hide-input"]
-scaling = chapter.recorded("speed_scaling").set_index(["work", "size"])
+shortcuts = chapter.recorded("speed_shortcuts").set_index("shortcut").rename_axis(None)
+shortcuts.round(2).rename(columns={"ratio": "time without, over time with"})
+
+# %% [markdown]
+# ## Threads
+#
+# On small tensors a second thread gains nothing, and when another program holds its core, every operation waits for it. So small
+# work runs on one thread. These times are taken beside one busy process.
+
+# %% tags=["hide-input"]
+threads = chapter.recorded("speed_threads").set_index("work").rename_axis(None)
+threads.round(2).set_axis(["default (s)", "one thread (s)", "ratio"], axis=1)
+
+# %% [markdown]
+# ## Growth
+#
+# The usual size is a batch of 512, $K = 8$, 10 steps and width 64, without compiling. The estimator is timed at its defaults on the arm of
+# {doc}`own_data`, and its memory excludes the input and output.
+
+# %% tags=["hide-input"]
+scaling = chapter.recorded("speed_scaling").set_index(["work", "size"]).rename_axis([None, None])
 pd.DataFrame(
     {
         "seconds": scaling.seconds.map("{:.3g}".format),
         "MB": scaling.megabytes.map("{:.0f}".format, "ignore").fillna(""),
     }
 )
+
+# %% [markdown]
+# ## Method
+#
+# `python3 run.py bench` first checks that both sides of a case compute the same thing. It then alternates them in
+# one process for seven rounds, and records the median ratio of their times. Every side may use both cores, and chooses its own
+# threads. Memory is the rise in the process's peak resident size during one call. The records in `book/results/` also hold each
+# side's memory and first call.
+#
+# | Work | Peers | Agreement checked |
+# |---|---|---|
+# | A whole call of `train`, divided by its updates | The same model with its batch, starts, clipping and Adam in one `jax.jit`; plain PyTorch with `autograd.grad`. With one target, both also back-propagate the winner alone | Loss and gradient, from the same starts |
+# | A whole call of `sample_hmc` | BlackJAX under `jit`, `vmap` and `scan`; torchebm. Neither pays for adaptation or diagnostics | The energy, and its mean at the chains' ends |
+# | A direct-loss matching step | Vectorised PyTorch with a loop over SciPy; PyEPO's `implicitMLE` around SciPy | The gradient, under the same noise |
