@@ -157,8 +157,8 @@ history = sl.train(model, data, steps=200, learning_rate=0.05, generator=generat
 print(f"Oracle-2 cost: {history.loss[0]:.3f} at first, {model.loss(*data):.3f} after training")
 
 # %% [markdown]
-# A `step_size` that you give for your own energy applies to $y$ as it is. Left out, it is chosen in the units of the
-# `region`, as it always is for a built-in energy, so that metres and millimetres train alike.
+# A `step_size` that you give for your own energy applies to $y$ as it is. Left out, it is fitted to the
+# energy's slope across the `region`, so that metres and millimetres train alike.
 #
 # To make an energy as fast as the built-in ones, subclass `ClosedFormEnergy`. To run a large network on `x` once
 # instead of at every step, pass it as `encoder`.

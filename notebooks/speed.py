@@ -27,7 +27,9 @@ print(*(f"{name} {provenance['versions'][name]}" for name in packages), sep=", "
 
 def beside(group, peer):
     rows = chapter.recorded(f"speed_{group}")
-    rows = rows[rows.peer == peer].assign(shape=rows["shape"].str.replace(", 1 targets", ", 1 target"))
+    rows = rows[rows.peer == peer].assign(
+        shape=rows["shape"].str.replace(", 1 targets", ", 1 target")
+    )
     rows["ratio"] = rows.apply("{0.ratio:.2f} ({0.low:.1f}–{0.high:.1f})".format, axis=1)
     table = rows.groupby("shape", sort=False).peer_ms.first().round(2).to_frame(f"{peer} (ms)")
     for interface, part in rows.groupby("interface", sort=False):

@@ -34,6 +34,8 @@ _OPTIONS: dict[str, Any] = {
 # Up to this many bytes, intermediate tensors share one allocation. The C library would get a larger
 # one from the system anew at every call.
 _POOL = 2**25
+# The limit for one run, which is also torch.compile's.
+_MOST_GRAPHS = 8
 
 
 class _Graph(NamedTuple):
@@ -239,6 +241,7 @@ class Compiler:
 
     def __init__(self, sample: Callable[[], Any] | None = None) -> None:
         self.bound: dict[Hashable, Callable[[list[Tensor]], Any]] = {}
+        self.compiled = 0
         self.record = None if sample is None else _recorded(sample, [])
         if self.record:
             self.record.draws, self.record.noise = [], []
@@ -259,7 +262,7 @@ class Compiler:
         return bound(tensors)
 
     def _bind(
-        self, kind: Hashable, function: Callable[..., Any], tensors: Sequence[Tensor]
+        self, kind: tuple[Hashable, ...], function: Callable[..., Any], tensors: Sequence[Tensor]
     ) -> Callable[[list[Tensor]], Any]:
         def copies() -> list[Tensor]:
             # Tracing tells tensors apart by identity, so none may be one that is also reached.
@@ -268,10 +271,19 @@ class Compiler:
         record, device = self.record or _recorded(function, copies()), tensors[0].device
         precision = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
         strides = [one.stride() for one in copies()]
-        key = kind, *strides, device, precision, torch.get_num_threads(), *record.calls
+        # A record of the function itself says more than its name.
+        name = kind if self.record else kind[1:]
+        key = name, *strides, device, precision, torch.get_num_threads(), *record.calls
         fixed, draws = [tensor.detach() for tensor, _ in record.reached], record.draws
         graph = _GRAPHS.get(key)
         if not (graph and all(torch.equal(fixed[at], old) for at, old in graph.constants.items())):
+            self.compiled += 1
+            if self.compiled > _MOST_GRAPHS:
+                raise ValueError(
+                    f"compile=True has made {_MOST_GRAPHS} graphs in this run, because the shapes "
+                    "of the batches or the loss_options keep changing. Pad the batches, pass what "
+                    "changes as a number or a tensor, or use compile=False."
+                )
             graph = _GRAPHS[key] = _compile(function, copies(), record)
         run = (_replayed if device.type == "cuda" else _called)(graph.run, fixed)
         return lambda given: refill(

@@ -31,6 +31,14 @@ def squared_distance(predictions: Tensor, targets: Tensor) -> Tensor:
     return (predictions - targets).square().sum(-1)
 
 
+@torch.no_grad()
+def aims_at_targets(cost: Cost, y: Tensor) -> bool:
+    """Say whether the best prediction is the target (B, ..., D) itself, and not some transform."""
+    pairs = y.reshape(len(y), -1, 1, y.shape[-1]).to(torch.promote_types(y.dtype, torch.float32))
+    exact, other = (cost(one, pairs).abs().median() for one in (pairs, pairs.roll(1, 0)))
+    return bool(exact <= other / 100)
+
+
 def as_targets(y: Tensor, predictions: Tensor) -> Tensor:
     """Return `y` as (B, M, D), refusing any shape that would only match by broadcasting."""
     check_tensor("y", y, floating=False)

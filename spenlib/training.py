@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import math
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,15 +12,17 @@ import torch
 from torch import Generator, Tensor, nn
 from tqdm import tqdm
 
-from spenlib.batches import Data, first_tensor, holds_rows, in_order, restarting, shuffled
+from spenlib.batches import Batch, Data, first_tensor, holds_rows, in_order, restarting, shuffled
 from spenlib.checkpoints import State
 from spenlib.checks import check_choice, check_count, check_positive
-from spenlib.oracle import AIDS
+from spenlib.oracle import AIDS, Cost, aims_at_targets
 from spenlib.randomness import seeded
 from spenlib.threads import threads_for
 from spenlib.updates import Trainable, Update, trained_parameters
 
-_VALIDATION_ROWS = 4096
+_VALIDATION_ROWS, _PREVIEW_ROWS = 4096, 128
+# The modules that `train` itself last put in eval mode, as opposed to the user.
+_RESTED: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 @dataclass
@@ -52,11 +55,20 @@ def _left_in_eval(module: nn.Module, trained: set[Tensor], waking: bool = False)
     for child in module.children():
         weights = set(child.parameters())
         frozen = bool(weights) and weights.isdisjoint(trained)
-        if not child.training and (frozen or not (waking or hasattr(child, "loss"))):
+        if not child.training and (
+            frozen or not (waking or child in _RESTED or hasattr(child, "loss"))
+        ):
             parts.append(child)
         else:
             parts += _left_in_eval(child, trained, waking and not child.training)
     return parts
+
+
+def _show_targets(model: Trainable, batches: list[Batch], y: Tensor, cost: Cost | None) -> None:
+    """Show the model where its predictions should lie, if that is where the targets do."""
+    if y.ndim > 1 and (cost is None or aims_at_targets(cost, y)):
+        parts = [batch[1].flatten(0, -2) for batch in batches]
+        model.see_targets(torch.cat(parts) if len(parts) > 1 else parts[0])
 
 
 def _validator(
@@ -150,15 +162,18 @@ def train(
     rows: Any = data if holds_rows("data", data) else None
     size = check_count("batch_size", batch_size)
     batches = shuffled(rows, size, generator) if rows else restarting(data)
-    first = next(batches)
-    if isinstance(model, Trainable) and len(first) > 1:
-        model.see_targets((rows or first)[1])
+    ahead = [next(batches)]
+    if isinstance(model, Trainable) and len(first := ahead[0]) > 1 and isinstance(first[1], Tensor):
+        # A small batch shows too little of where the targets lie.
+        more = 0 if rows else min(_PREVIEW_ROWS // len(first[1]), steps - 1)
+        ahead += itertools.islice(batches, more)
+        _show_targets(model, [rows] if rows else ahead, first[1], options_at(0.0).get("cost"))
     optimizers = list(optimizers or ())
     stepped = {one for o in optimizers for group in o.param_groups for one in group["params"]}
     resting = _left_in_eval(model, {p for p in stepped or model.parameters() if p.requires_grad})
     if any(map(nn.parameter.is_lazy, [*model.parameters(), *model.buffers()])):
         with torch.no_grad():
-            model.eval().loss(*first, generator=seeded(0), **options_at(0.0))  # type: ignore[operator]
+            model.eval().loss(*ahead[0], generator=seeded(0), **options_at(0.0))  # type: ignore[operator]
     state = State(model, parameters := trained_parameters(model, optimizers))
     update = Update(model, parameters, optimizers, learning_rate, clip, generator, compile)
 
@@ -174,7 +189,7 @@ def train(
     try:
         with threads_for() as gauge:
             for step, batch in zip(
-                range(1, steps + 1), itertools.chain([first], batches), strict=False
+                range(1, steps + 1), itertools.chain(ahead, batches), strict=False
             ):
                 done, before = (step - 1) / steps, state.copy(whole=False)
                 with gauge if step == 1 else contextlib.nullcontext():
@@ -207,6 +222,8 @@ def train(
     finally:
         bar.close()
         model.eval()
+        _RESTED.update(model.modules())
+        _RESTED.difference_update(one for part in resting for one in part.modules())
         update.set_rate(1.0)
         torch.clear_autocast_cache()
     if best:

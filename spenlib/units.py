@@ -7,40 +7,47 @@ import torch
 from torch import Tensor, nn
 
 from spenlib.checks import has_values
+from spenlib.oracle import Cost, aims_at_targets
 
-# Fewer targets than this say too little about their range.
-_ENOUGH_TARGETS = 16
-# The most targets that are read, and the share at each end that may be outliers.
-_SAMPLE, _TAIL = 2**16, 0.005
+# The fewest targets that can place a model, and the most that are read.
+ENOUGH_TARGETS, _SAMPLE = 16, 2**16
+# Targets this many interquartile ranges from the median are outliers or marks for missing values.
+# Of the rest, this share at each end is a tail.
+_FENCE, _TAIL = 10.0, 0.005
 # A model that misses its targets by this many units would need thousands of steps to arrive.
 _FAR = 5.0
 # Targets within this share of a unit are finer than the steps of training can resolve.
 _FINE = 0.02
 
 
+def _in_two(exact: Tensor) -> Tensor:
+    """Return each number as a float32 and its remainder, since some devices have no float64."""
+    return torch.stack([exact.float(), (exact - exact.float()).float()])
+
+
 class Units(nn.Module):
     """A shift and a positive scale for each axis: ``y = shift + scale * standard``.
 
     Attributes:
-        given: Whether a user or a saved state chose them, as opposed to a default.
+        given: Whether a user chose them, as opposed to a default.
     """
 
     parts: Tensor
 
     def __init__(self, shift: Any = 0.0, scale: Any = 1.0, *, given: bool = True) -> None:
         super().__init__()
-        self.register_buffer("parts", torch.empty(0, dtype=torch.float32))
+        self.register_buffer("parts", torch.empty(0, dtype=torch.float32), persistent=False)
         self.assign(shift, scale)
         self.given = given
 
+    @torch.inference_mode(False)
     def assign(self, shift: Any, scale: Any) -> None:
         """Replace the shift and the scale."""
         ends = (torch.as_tensor(end, dtype=torch.float64, device="cpu") for end in (shift, scale))
         exact = self.exact = torch.stack(torch.broadcast_tensors(*ends))
         self.numbers = exact.tolist()
         self.identity = bool((exact[0] == 0).all() and (exact[1] == 1).all())
-        # Some devices have no float64, so each number is kept as a float32 and its remainder.
-        self.parts = torch.stack([exact.float(), (exact - exact.float()).float()]).to(self.parts)
+        self.parts = _in_two(exact).to(self.parts)
 
     def read(self, like: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Return the shift and the scale, typed like `like`, or else in float64 on the CPU."""
@@ -69,13 +76,20 @@ class Units(nn.Module):
         if (axes := self.exact[0].numel()) not in (1, dim):
             raise ValueError(f"the {type(self).__name__} has {axes} axes, but outputs have {dim}")
 
+    def get_extra_state(self) -> Tensor:
+        """Put the shift, the scale and `given` in the state dict."""
+        return _in_two(torch.cat([self.exact, torch.full_like(self.exact[:1], self.given)]))
+
+    def set_extra_state(self, state: Tensor) -> None:
+        """Take them from a state dict."""
+        shift, scale, given = state.cpu().double().sum(0)
+        self.assign(shift, scale)
+        self.given = bool(given.all())
+
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         if f"{prefix}shift" in state:  # As version 0.1 saved a region.
-            self.assign(state.pop(f"{prefix}shift"), state.pop(f"{prefix}scale"))
-            state[f"{prefix}parts"] = self.parts
-        if f"{prefix}parts" in state:
-            self.assign(*state[f"{prefix}parts"].cpu().double().sum(0))
-            self.given = True
+            saved = Units(state.pop(f"{prefix}shift"), state.pop(f"{prefix}scale"))
+            state[f"{prefix}_extra_state"] = saved.get_extra_state()
         super()._load_from_state_dict(state, prefix, *rest)
 
 
@@ -98,40 +112,45 @@ class Placed(nn.Module):
             return False
         return not len(self.initial) or torch.equal(self.initial, self._witness())
 
-    def adopt(self, region: Units) -> None:
-        """Take a copy of `region`, if free to."""
+    def adopt(self, region: Units, *, given: bool = False) -> None:
+        """Take a copy of `region`, if free to, and keep it for good if it counts as `given`."""
         if self.is_free():
             held, self.region = self.region.parts, copy.deepcopy(region)
             self.region.parts = held
             self.region.assign(*region.exact)
-            self.region.given = False
+            self.region.given = given
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         # Version 0.1 saved an energy with no region, and its weights in the user's units.
         weights = [prefix + name in state for name, _ in self.named_parameters()]
         if weights and all(weights) and f"{prefix}region.shift" not in state:
-            state.setdefault(f"{prefix}region.parts", Units().parts)
+            state.setdefault(f"{prefix}region._extra_state", Units().get_extra_state())
         super()._load_from_state_dict(state, prefix, *rest)
 
 
-def target_range(y: Any, dim: int) -> tuple[Tensor, Tensor] | None:
-    """Return limits (D,) that hold all but a few of the targets (..., D), if there are enough."""
+def target_range(y: Any, dim: int, fewest: int = ENOUGH_TARGETS) -> tuple[Tensor, Tensor] | None:
+    """Return limits (D,) that hold the ordinary targets of (..., D), if there are enough."""
     if not isinstance(y, Tensor) or y.ndim < 2 or y.shape[-1] != dim or not has_values(y):
         return None
     rows = y.detach()[:: max(y.numel() // dim // _SAMPLE, 1)].reshape(-1, dim).cpu().double()
-    if len(rows) < _ENOUGH_TARGETS:
+    if len(rows) < fewest:
         return None
-    ordered, tail = rows.sort(0).values, int(_TAIL * len(rows))
-    return ordered[tail], ordered[-1 - tail]
+    lower, median, upper = rows.quantile(rows.new_tensor([0.25, 0.5, 0.75]), 0)
+    wild = ((rows - median).abs() > _FENCE * (upper - lower)) & (upper > lower)
+    low, high = rows.where(~wild, median).quantile(rows.new_tensor([_TAIL, 1 - _TAIL]), 0)
+    return low, high
 
 
-def check_reach(units: Units, predictions: Tensor, y: Tensor, advice: str) -> None:
+def check_reach(units: Units, predictions: Tensor, y: Tensor, cost: Cost, advice: str) -> None:
     """Refuse targets (B, M, D) on so different a scale that training would not reach them."""
     scale = units.read(predictions)[1]
     misses = ((predictions.detach()[:, None] - y[:, :, None]) / scale).abs().amax(-1).amin(-1)
-    miss, limits = float(misses.median()), target_range(y, y.shape[-1])
+    miss, limits = float(misses.median()), target_range(y, y.shape[-1], fewest=4)
     extent = float(((limits[1] - limits[0]) / units.read()[1]).max()) if limits else 0
-    if miss > _FAR or (not units.given and 0 < extent < min(_FINE, miss / _FAR)):
+    too_fine = not units.given and 0 < extent < min(_FINE, miss / _FAR)
+    # A descent that diverges misses by far too, but no region would mend that.
+    too_far = min(miss, float(units.standardise(y).abs().amax(-1).median())) > _FAR
+    if (too_far or too_fine) and aims_at_targets(cost, y):
         raise ValueError(
             f"the targets run from {y.min():.6g} to {y.max():.6g}, but the model's predictions run "
             f"from {predictions.min():.6g} to {predictions.max():.6g}. {advice}"

@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 from torch import Generator, Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 from torch.optim import Optimizer
 
 from spenlib.batches import Batch
 from spenlib.checks import check_positive
 from spenlib.compiling import Compiler
-from spenlib.nested import map_tensors
+from spenlib.nested import label_of
 
 # By default a gradient may be this many times the running mean of the norms before it.
 _SPIKE, _MEMORY = 4.0, 0.9
@@ -141,13 +142,16 @@ class Update:
             raise ValueError("the loss has no gradient; LineSearch, for one, cannot be trained")
         for parameter in self.parameters:
             parameter.grad = None
-        loss.backward()
+        # Started from an edge, the pass lets a compiler's record see what hooks do.
+        torch.autograd.backward(get_gradient_edge(loss), torch.ones_like(loss))
         self.reached = [parameter for parameter in self.parameters if parameter.grad is not None]
         with torch.no_grad():
             flat = torch.cat(
                 [self._values(one).to(self.usual).flatten() for one in self.parameters]
             )
-            norm = torch.linalg.vector_norm(flat)
+            # The squares of a gradient in very large or small units would not fit in the dtype.
+            peak = flat.abs().amax().clamp(min=torch.finfo(flat.dtype).tiny)
+            norm = peak * torch.linalg.vector_norm(flat / peak)
             report, limited = torch.stack([loss.to(norm).view(()), norm]), self._limited(norm)
             if self.adam:
                 self.adam.step(flat, norm, limited)
@@ -188,7 +192,7 @@ class Update:
                     )
             return result
 
-        settings = repr(map_tensors(lambda _: None, (batch, options)))
+        settings = label_of((batch, options))
         result: Sequence[Tensor] = compiler(settings, step, batch, options)
         return result
 

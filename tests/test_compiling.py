@@ -28,7 +28,7 @@ class Own(nn.Module):
         self.weight = nn.Parameter(torch.randn(5, 2, generator=seeded(1)) / 9)
 
     def forward(self, x, y):
-        return (y - (x @ self.weight)[:, None]).square().sum(-1) + y.sin().sum(-1)
+        return (y - (x @ self.weight)[:, None]).square().sum(-1) + y.tanh().sum(-1)
 
 
 def hyper():
@@ -189,3 +189,20 @@ def test_compiled_sampling_gives_the_eager_draws_and_compiles_once(energy, warmu
         torch.testing.assert_close(found.std((0, 2)), expected.std((0, 2)), atol=0.3, rtol=0)
         counts.append(len(compiling._GRAPHS))
     assert counts[0] < counts[1] == counts[2]
+
+
+@needs_compiler
+def test_gradient_hooks_and_costs_that_change_are_followed(monkeypatch):
+    def run(hook=None, **options):
+        model = sl.KHeads(5, 2, 2, [], generator=seeded(0))
+        before = model.network[0].weight.clone()
+        if hook:
+            model.network[0].weight.register_hook(hook)
+        sl.train(model, (X, Y), steps=9, compile=True, progress=False, **options)
+        return not torch.equal(model.network[0].weight, before)
+
+    monkeypatch.setattr(compiling, "_MOST_GRAPHS", 1)
+    assert run(loss_options=lambda done: {"cost": lambda p, t: sl.squared_distance(p, t)})
+    assert not run(lambda gradient: 0 * gradient)
+    with pytest.raises(ValueError, match="keep changing"):
+        run(loss_options=lambda done: {"cost": lambda p, t: (p - t - done).abs().sum(-1)})

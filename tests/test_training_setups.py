@@ -215,3 +215,10 @@ def test_threads_follow_the_size_of_the_work_and_are_given_back(size, expected):
         assert (set(seen), torch.get_num_threads()) == ({expected}, 2)
     finally:
         torch.set_num_threads(before)
+
+
+def test_a_part_from_an_earlier_run_trains_again_unless_the_user_rests_it():
+    reused, rested = nn.BatchNorm1d(5), nn.BatchNorm1d(5).eval()
+    for _ in range(2):
+        train(spen(nn.Sequential(reused, rested)), steps=3)
+    assert (reused.num_batches_tracked, rested.num_batches_tracked) == (6, 0)

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Generator, Tensor, nn
 
 from spenlib.checks import check_count, check_fits, check_inputs, has_values
-from spenlib.oracle import as_targets, oracle_cost
+from spenlib.oracle import as_targets, oracle_cost, squared_distance
 from spenlib.randomness import perceptron
 from spenlib.units import Placed, Units, check_reach, target_range
 from spenlib.updates import Trainable
@@ -92,6 +92,7 @@ class KHeads(Placed, Trainable):
         predictions = self._predict(x)
         if not self._reach_checked and has_values(predictions):
             advice = "Give `centres` in the region of the targets."
-            check_reach(self.region, predictions, as_targets(y, predictions), advice)
+            cost = options.get("cost", squared_distance)
+            check_reach(self.region, predictions, as_targets(y, predictions), cost, advice)
             self._reach_checked = True
         return oracle_cost(predictions, y, **options)

@@ -1,7 +1,5 @@
 """The coordinates that an optimizer moves, in which one step size suits outputs of any scale."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
@@ -13,7 +11,7 @@ from spenlib.units import Units
 Domain = Box | Simplex | None
 # The slopes across a region for which the default step neither stalls nor overshoots. Any other
 # is brought to that of a unit bowl over the unit square.
-_USUAL_SLOPES, _BOWL_SLOPE = (0.02, 10.0), 0.4
+_LEAST_SLOPE, _BOWL_SLOPE, _MOST_SLOPE = 0.02, 0.4, 10.0
 
 
 class Coordinates(nn.Module):
@@ -21,20 +19,24 @@ class Coordinates(nn.Module):
 
     Attributes:
         units: Map the coordinates to outputs or, within a domain, to logits.
-        gain: The factor by which the optimizer sees the energy multiplied.
     """
-
-    gain: Tensor
 
     def __init__(self) -> None:
         super().__init__()
-        self.units, self.unmeasured, self.rescaled = Units(given=False), False, False
-        self.register_buffer("gain", torch.ones(()))
+        self.units, self._measuring = Units(given=False), False
 
-    def follow(self, region: Region, domain: Domain, *, measure: bool) -> None:
-        """Take the units of `region`. With `measure`, the first call will set the gain."""
-        if self.units.given or isinstance(domain, Simplex):
+    @property
+    def unmeasured(self) -> bool:
+        """Whether the units still wait for :meth:`measure`."""
+        return self._measuring and not self.units.given
+
+    def follow(self, region: Region | None, domain: Domain, *, measure: bool = False) -> None:
+        """Take the units of `region`, or with None the user's, unless they are settled."""
+        if self.units.given:
             return
+        self._measuring = False
+        if region is None or isinstance(domain, Simplex):
+            return self.units.assign(0.0, 1.0)
         shift, scale = region.read()
         if domain is not None:
             middle = domain.standardise(region.from_unit(torch.full_like(shift, 0.5)))
@@ -43,7 +45,7 @@ class Coordinates(nn.Module):
             slope = (middle * (1 - middle)).maximum(share / 4)
             shift, scale = torch.zeros_like(shift), (share / slope / 4).clamp(max=1)
         self.units.assign(shift, scale)
-        self.unmeasured = measure and not region.identity
+        self._measuring = measure and not region.identity
 
     def enter(self, y: Tensor, domain: Domain) -> Tensor:
         """Map starts to these coordinates."""
@@ -61,22 +63,21 @@ class Coordinates(nn.Module):
         """Return `landscape` as a function of these coordinates."""
         if domain is not None:
             landscape = domain.pull_back(landscape, like)
-        if self.units.identity and not self.rescaled:
-            return landscape
-        return landscape.after(*self.units.read(like), self.gain.to(like))
+        return landscape if self.units.identity else landscape.after(*self.units.read(like))
 
     @torch.no_grad()
     def measure(self, landscape: Landscape, region: Region, domain: Domain, like: Tensor) -> None:
-        """Find the energy's own unit: it may be a pure number, a squared distance or another."""
-        probes = self.enter(region.from_unit(uniform(like.shape, like, seeded(0))), domain)
-        slopes = self.pull_back(landscape, domain, like).gradient(probes)
-        slope = float(slopes.abs().amax(-1).nanmedian())
-        if 0 < slope < _USUAL_SLOPES[0] or _USUAL_SLOPES[1] < slope < torch.inf:
-            with torch.inference_mode(False):
-                self.gain, self.rescaled = self.gain * (_BOWL_SLOPE / slope), True
-        self.unmeasured = False
+        """Settle the units for a user's energy, which may be a pure number or carry units itself.
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-        if f"{prefix}gain" in state:
-            self.rescaled, self.unmeasured = bool(state[f"{prefix}gain"] != 1), False
-        super()._load_from_state_dict(state, prefix, *rest)
+        They are the first in which the default step is of use: y's own, as for a squared distance,
+        then the region's, and failing that a multiple of the region's.
+        """
+        probes = self.enter(region.from_unit(uniform(like.shape, like, seeded(0))), domain)
+        slopes = self.pull_back(landscape, domain, like).gradient(probes).abs().cpu().double()
+        shift, scale = self.units.read()
+        plain, standard = (float(one.amax(-1).nanmedian()) for one in (slopes / scale**2, slopes))
+        if _LEAST_SLOPE <= plain <= _MOST_SLOPE:
+            self.units.assign(0.0, 1.0)
+        elif 0 < standard < _LEAST_SLOPE or _MOST_SLOPE < standard < torch.inf:
+            self.units.assign(shift, scale * (_BOWL_SLOPE / standard) ** 0.5)
+        self.units.given = True

@@ -24,12 +24,11 @@ class Landscape(NamedTuple):
     energy: Callable[[Tensor], Tensor]
     gradient: Callable[[Tensor], Tensor]
 
-    def after(self, shift: Tensor, scale: Tensor, gain: Tensor | float = 1.0) -> "Landscape":
-        """Return ``gain * energy(shift + scale * u)`` as a landscape over u."""
-        factor = gain * scale
+    def after(self, shift: Tensor, scale: Tensor) -> "Landscape":
+        """Return ``energy(shift + scale * u)`` as a landscape over u."""
         return Landscape(
-            lambda u: gain * self.energy(shift + scale * u),
-            lambda u: factor * self.gradient(shift + scale * u),
+            lambda u: self.energy(shift + scale * u),
+            lambda u: scale * self.gradient(shift + scale * u),
         )
 
 
@@ -108,6 +107,11 @@ def landscape_of(energy: Energy, x: Tensor, y: Tensor) -> Landscape:
             raise ValueError("the energy has no gradient in y: it detaches y or does not use it")
         return slope
 
+    if torch.compiler.is_exporting():
+        # Export loses track of the tensors that autograd saves, but can follow a traced copy.
+        from torch.fx.experimental.proxy_tensor import make_fx
+
+        return Landscape(value, lambda y: make_fx(gradient)(y)(y))
     return Landscape(value, gradient)
 
 

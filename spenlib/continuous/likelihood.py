@@ -20,7 +20,7 @@ from spenlib.continuous.domains import Box, check_start, move_to_targets
 from spenlib.continuous.hmc import run_chains
 from spenlib.continuous.landscape import Energy, landscape_of, track_statistics
 from spenlib.continuous.normaliser import log_normaliser
-from spenlib.oracle import as_targets
+from spenlib.oracle import as_targets, squared_distance
 from spenlib.units import Placed, check_reach
 from spenlib.updates import Trainable
 
@@ -149,7 +149,8 @@ class StochasticMLE(Trainable):
             generator=generator,
         )
         if region and not self._reach_checked and has_values(y):
-            check_reach(region, draws[-1], y, "Give the energy a `region` that holds the targets.")
+            advice = "Give the energy a `region` that holds the targets."
+            check_reach(region, draws[-1], y, squared_distance, advice)
             self._reach_checked = True
         if self.training:
             self.chains[rows], self.step_sizes[rows] = draws[-1], self.info.step_size

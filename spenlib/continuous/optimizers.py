@@ -37,8 +37,9 @@ class GradientDescent(_Unrolled):
 
     .. math:: v_t = \beta v_{t-1} + \nabla E(y_{t-1}), \qquad y_t = y_{t-1} - \eta_t v_t
 
-    Every optimizer measures y in the units of the region. The exception is a `step_size` that you
-    give for an energy of your own: that applies to y and the energy as they are.
+    With a built-in energy, every optimizer measures y in the units of the region. With one of your
+    own, a `step_size` that you give applies to y as it is. So does the default, unless that would
+    stall or overshoot across the region; then it too takes the region's units.
 
     Args:
         steps: The number of steps.

@@ -30,7 +30,7 @@ from spenlib.continuous.landscape import (
 from spenlib.continuous.optimizers import GradientDescent, LineSearch
 from spenlib.continuous.starts import Starts
 from spenlib.oracle import Cost, as_targets, cost_table, is_on, oracle_cost, squared_distance
-from spenlib.units import Placed, check_reach
+from spenlib.units import Placed, Units, check_reach
 from spenlib.updates import Trainable
 
 Choose = Callable[[Tensor], Tensor]
@@ -72,7 +72,7 @@ class RandomizedSPEN(Trainable):
         self._curvature_checked = self._reach_checked = False
         if isinstance(energy, Placed) and energy.region.identity:
             if isinstance(starts, Starts) and starts.region.given:
-                energy.adopt(starts.region)
+                energy.adopt(starts.region, given=True)
             elif isinstance(domain, Box):
                 energy.adopt(domain)
         self._share_region()
@@ -88,6 +88,11 @@ class RandomizedSPEN(Trainable):
     def _regions(self) -> list[Region]:
         return [part.region for part in (self.energy, self.starts) if isinstance(part, Placed)]
 
+    def _settings(self) -> list[Any]:
+        """Return what the shared units depend on. Training or loading a part may change it."""
+        default_step = getattr(self.optimizer, "default_step", None)
+        return [default_step, *(region.numbers for region in self._regions())]
+
     def _share_region(self) -> None:
         """Give the starts the energy's region, and the optimizer its units."""
         energy, starts = self.energy, self.starts
@@ -102,11 +107,13 @@ class RandomizedSPEN(Trainable):
                 box = self.domain if isinstance(self.domain, Box) else None
                 starts.adopt(region_for(box, starts.dim))
         if isinstance(energy, Placed):
-            self.coordinates.follow(energy.region, self.domain, measure=False)
+            self.coordinates.follow(energy.region, self.domain)
         # A step size given for an energy of the user's own is in that energy's units.
         elif isinstance(starts, Starts) and getattr(self.optimizer, "default_step", False):
             self.coordinates.follow(starts.region, self.domain, measure=True)
-        self._shared = self._regions()
+        else:
+            self.coordinates.follow(None, self.domain)
+        self._shared = self._settings()
 
     def see_targets(self, y: Tensor) -> None:
         """Move an untrained energy and its starts to the targets, if nobody gave a region."""
@@ -123,7 +130,7 @@ class RandomizedSPEN(Trainable):
         # Autocast may speed up the energy, but iterates need single precision.
         if autocasting(x) and x.is_floating_point():
             x = x.to(torch.promote_types(x.dtype, torch.float32))
-        if not is_tracing() and self._shared != self._regions():
+        if not is_tracing() and self._shared != self._settings():
             self._share_region()
         start = self.starts(x, generator=generator)
         width = getattr(self.energy, "hidden", 1)
@@ -148,7 +155,7 @@ class RandomizedSPEN(Trainable):
             return energy.standard(x)
         landscape = landscape_of(energy, x, start)
         if coordinates.unmeasured and has_values(start):
-            coordinates.measure(landscape, self._shared[-1], self.domain, start)
+            coordinates.measure(landscape, self._regions()[-1], self.domain, start)
         return coordinates.pull_back(landscape, self.domain, start)
 
     def _descend(self, landscape: Landscape, start: Tensor, generator: Generator | None) -> Tensor:
@@ -215,9 +222,9 @@ class RandomizedSPEN(Trainable):
                 landscape, start, lambda ends: cost_table(ends, y, cost).argmin(-1), generator
             )
             loss = oracle_cost(ends.flatten(0, 1)[:, None], y.flatten(0, 1), cost=cost, **options)
-        if not self._reach_checked and self._shared and has_values(y):
+        if not self._reach_checked and self._regions() and has_values(y):
             advice = "Give the starts and a built-in energy a `region` that holds the targets."
-            check_reach(self._shared[0], ends, y, advice)
+            check_reach(self._regions()[0], ends, y, cost, advice)
             self._reach_checked = True
         return loss
 
@@ -245,6 +252,6 @@ class RandomizedSPEN(Trainable):
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         # Version 0.1 saved no coordinates, and descended in the user's units.
         whole = all(prefix + name in state for name, _ in self.named_parameters())
-        if whole and f"{prefix}coordinates.gain" not in state:
-            state.update(Coordinates().state_dict(prefix=f"{prefix}coordinates."))
+        if whole:
+            state.setdefault(f"{prefix}coordinates.units._extra_state", Units().get_extra_state())
         super()._load_from_state_dict(state, prefix, *rest)

@@ -133,10 +133,10 @@ class LearnedStarts(Starts):
     def _witness(self) -> Tensor:
         return getattr(self, "points", torch.empty(0))
 
-    def adopt(self, region: Any) -> None:
+    def adopt(self, region: Any, *, given: bool = False) -> None:
         """Also spread the starts over the new region."""
         if self.is_free():
-            super().adopt(region)
+            super().adopt(region, given=given)
             self.points.data.copy_(region.spread(self.cells))
             self._mark_untrained()
 

@@ -147,3 +147,72 @@ def test_models_that_share_starts_keep_their_own_regions():
     )
     assert near(X).max() < 3 < 97 < far(X).min()
     assert copy.deepcopy(near)(X).max() < 3
+
+
+@pytest.mark.parametrize("region", [sl.Gaussian(0, 3), sl.Box(-5, 5), sl.Box([0, 0], [1, 20])])
+def test_default_steps_that_suit_an_own_energy_as_it_is_are_kept(region):
+    model = sl.RandomizedSPEN(
+        lambda x, y: y.square().sum(-1), sl.UniformStarts(9, 2, region=region)
+    )
+    path = model(X[:9], trajectory=True, generator=seeded(0))
+    torch.testing.assert_close(path[-1], 0.9**10 * path[0])
+
+
+@pytest.mark.parametrize("width", [1e-3, 1, 1e3])
+def test_langevin_samples_an_own_energy_in_any_units(width):
+    starts = sl.UniformStarts(2000, 1, region=sl.Gaussian(0, 5 * width))
+    model = sl.RandomizedSPEN(
+        lambda x, y: (y / width).square().sum(-1) / 2, starts, sl.Langevin(200, temperature=1)
+    )
+    assert model.eval()(X[:1], generator=seeded(0)).std().item() == pytest.approx(width, rel=0.1)
+
+
+BUILDERS = [lambda: spen(None), lambda: sl.KHeads(5, 2, 8, generator=seeded(1))]
+
+
+def cost_after(model, data, scale=1, **options):
+    sl.train(model, data, steps=150, generator=seeded(3), progress=False, **options)
+    return sl.oracle_cost(model(X, generator=seeded(4)) / scale, Y).item()
+
+
+@pytest.mark.parametrize("build", BUILDERS)
+def test_marks_for_missing_values_and_costs_in_other_units_do_not_move_the_model(build):
+    def masked(predictions, targets):
+        return ((predictions - targets).square() * (targets > -999)).sum(-1)
+
+    marked = Y.masked_fill(torch.rand(Y.shape, generator=seeded(0)) < 0.1, -999)
+    expected = cost_after(build(), (X, Y))
+    for y, cost in [(marked, masked), (1000 * Y, lambda p, t: sl.squared_distance(p, t / 1000))]:
+        found = cost_after(build(), (X, y), loss_options=lambda _: {"cost": cost})  # noqa: B023
+        assert found < 1.15 * expected
+
+
+@pytest.mark.parametrize("build", BUILDERS)
+@pytest.mark.parametrize("scale", [1e-12, 1e-3, 1e10])
+def test_small_batches_and_a_reset_model_still_find_the_targets(build, scale):
+    def batches(scale):
+        return list(zip(X.split(8), (Y[:, 0] * scale).split(8), strict=True))
+
+    model = build()
+    model.load_state_dict(copy.deepcopy(model.state_dict()))
+    assert cost_after(model, batches(scale), scale) < 1.3 * cost_after(build(), batches(1))
+
+
+def test_the_energy_keeps_a_region_that_was_given_to_the_starts():
+    costs = [trained_cost(spen(sl.Box(-50, 50), where), 1, 0, 5) for where in ("starts", "both")]
+    assert costs[0] == costs[1]
+
+
+def test_starts_follow_an_energy_that_is_loaded_later():
+    source, model = spen(sl.Box(100, 300)).eval(), spen(None).eval()
+    model.energy.load_state_dict(source.energy.state_dict())
+    torch.testing.assert_close(model(X, generator=seeded(0)), source(X, generator=seeded(0)))
+
+
+def test_a_diverging_descent_is_not_blamed_on_the_region():
+    assert (
+        spen(
+            None, energy=sl.GMMEnergy, optimizer=lambda n: sl.GradientDescent(n, step_size=1)
+        ).loss(X, Y)
+        > 1e4
+    )
