@@ -19,6 +19,7 @@ parts:
       - file: notebooks/reaching_the_floor
       - file: notebooks/diverse_discrete
       - file: notebooks/own_data
+      - file: notebooks/inverse
       - file: notebooks/pedestrians
       - file: notebooks/speed
   - caption: Reference

@@ -6,12 +6,13 @@ from spenlib import datasets
 from spenlib.baselines.heads import KHeads
 from spenlib.baselines.relaxations import gumbel_sinkhorn, neural_sort, relaxed_subsample
 from spenlib.continuous.diagnostics import HMCInfo
-from spenlib.continuous.domains import Box, Gaussian, Simplex
+from spenlib.continuous.domains import Box, Gaussian, Periodic, Simplex
 from spenlib.continuous.energies import GMMEnergy, HyperEnergy, MLPEnergy
 from spenlib.continuous.hmc import sample_hmc
 from spenlib.continuous.landscape import ClosedFormEnergy, Landscape
 from spenlib.continuous.likelihood import StochasticMLE
 from spenlib.continuous.optimizers import GradientDescent, Langevin, Leapfrog, LineSearch
+from spenlib.continuous.residuals import GaussNewton, ResidualEnergy
 from spenlib.continuous.spen import RandomizedSPEN
 from spenlib.continuous.starts import LearnedStarts, StratifiedStarts, UniformStarts
 from spenlib.discrete.chain import Chain
@@ -24,16 +25,17 @@ from spenlib.oracle import minimum_bayes_risk, oracle_cost, squared_distance, wi
 from spenlib.training import History, train
 
 if TYPE_CHECKING:
+    from spenlib.estimators.inverse import InverseRegressor
     from spenlib.estimators.regressor import SetRegressor
 else:
 
     def __getattr__(name: str) -> type:
         # Importing scikit-learn takes as long as importing PyTorch, so it waits until needed.
-        if name != "SetRegressor":
+        if name not in ("InverseRegressor", "SetRegressor"):
             raise AttributeError(f"module 'spenlib' has no attribute {name!r}")
-        from spenlib.estimators.regressor import SetRegressor
+        from spenlib.estimators import inverse, regressor
 
-        return SetRegressor
+        return getattr(inverse if name == "InverseRegressor" else regressor, name)
 
 
 __all__ = [
@@ -43,11 +45,13 @@ __all__ = [
     "ClosedFormEnergy",
     "DirectLoss",
     "GMMEnergy",
+    "GaussNewton",
     "Gaussian",
     "GradientDescent",
     "HMCInfo",
     "History",
     "HyperEnergy",
+    "InverseRegressor",
     "KHeads",
     "Landscape",
     "Langevin",
@@ -57,7 +61,9 @@ __all__ = [
     "MLPEnergy",
     "Matching",
     "NoiseScale",
+    "Periodic",
     "RandomizedSPEN",
+    "ResidualEnergy",
     "SetRegressor",
     "Simplex",
     "StochasticMLE",

@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from spenlib.continuous.domains import Box, Region, Simplex
+from spenlib.continuous.domains import Box, Periodic, Region, Simplex
 from spenlib.continuous.landscape import Landscape
 from spenlib.randomness import seeded, uniform
 from spenlib.units import Units
 
-Domain = Box | Simplex | None
+Domain = Box | Simplex | Periodic | None
 # The slopes across a region for which the default step neither stalls nor overshoots. Any other
 # is brought to that of a unit bowl over the unit square.
 _USUAL_SLOPES, _BOWL_SLOPE = (0.02, 10.0), 0.4
@@ -36,7 +36,7 @@ class Coordinates(nn.Module):
         if self.units.given or isinstance(domain, Simplex):
             return
         shift, scale = region.read()
-        if domain is not None:
+        if isinstance(domain, Box):
             middle = domain.standardise(region.from_unit(torch.full_like(shift, 0.5)))
             share = scale / domain.read()[1]
             # The sigmoid's slope is a quarter in the middle of the domain, and less elsewhere.
@@ -47,7 +47,7 @@ class Coordinates(nn.Module):
 
     def enter(self, y: Tensor, domain: Domain) -> Tensor:
         """Map starts to these coordinates."""
-        if domain is not None:
+        if isinstance(domain, Box | Simplex):
             inside = domain.interior(y.detach(), self.units.read(y)[1] ** 2)
             # A learned start that drifts to the edge keeps its gradient, so that it can come back.
             y = domain.unconstrain(inside + (y - y.detach()))
@@ -56,6 +56,11 @@ class Coordinates(nn.Module):
     def leave(self, u: Tensor, domain: Domain) -> Tensor:
         """Map these coordinates to outputs."""
         return self.units.place(u) if domain is None else domain.constrain(self.units.place(u))
+
+    def resolution(self, like: Tensor) -> Tensor:
+        """Return the least move that outputs of this dtype can show, given their offset."""
+        shift, scale = self.units.read(like)
+        return torch.finfo(like.dtype).eps * (1 + (shift / scale).abs().max())
 
     def pull_back(self, landscape: Landscape, domain: Domain, like: Tensor) -> Landscape:
         """Return `landscape` as a function of these coordinates."""

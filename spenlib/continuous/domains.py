@@ -1,6 +1,7 @@
-"""Where outputs live: a box, a product of simplices, or all of space around a Gaussian."""
+"""Where outputs live: a box, a product of simplices or of circles, or all of space around a Gaussian."""
 
 import copy
+import math
 from collections.abc import Sequence
 from typing import Any, cast
 
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from spenlib.checks import check_count, check_items
-from spenlib.continuous.landscape import Landscape
+from spenlib.continuous.landscape import Expansion, Landscape
 from spenlib.units import Placed, Units, target_range
 
 PerAxis = float | Sequence[float] | Tensor
@@ -110,7 +111,11 @@ class Box(Units):
             slope = inner.gradient(unit) * (unit * rest)
             return slope + (unit - rest) if density else slope
 
-        return Landscape(energy, gradient)
+        def expansion(logits: Tensor) -> Expansion:
+            unit = logits.sigmoid()
+            return inner.expand_through(unit, (unit * (1 - unit)).mul)
+
+        return Landscape(energy, gradient, None if density else expansion)
 
 
 class Simplex(nn.Module):
@@ -155,12 +160,56 @@ class Simplex(nn.Module):
     def pull_back(self, landscape: Landscape, like: Tensor) -> Landscape:
         """Return `landscape` as a function of logits."""
 
-        def gradient(logits: Tensor) -> Tensor:
-            y = self.constrain(logits)
-            weighted = self._labels(y * landscape.gradient(y))
+        def pull(y: Tensor, slope: Tensor) -> Tensor:
+            weighted = self._labels(y * slope)
             return (weighted - self._labels(y) * weighted.sum(-1, keepdim=True)).flatten(-2)
 
-        return Landscape(lambda logits: landscape.energy(self.constrain(logits)), gradient)
+        def gradient(logits: Tensor) -> Tensor:
+            y = self.constrain(logits)
+            return pull(y, landscape.gradient(y))
+
+        def expansion(logits: Tensor) -> Expansion:
+            y = self.constrain(logits)
+            return landscape.expand_through(y, lambda slope: pull(y, slope))
+
+        return Landscape(lambda u: landscape.energy(self.constrain(u)), gradient, expansion)
+
+
+class Periodic(nn.Module):
+    """The domain of angles: each axis wraps around from `high` to `low`.
+
+    A descent passes freely through the seam, so the energy should be periodic too. A model with
+    this domain trains on :meth:`cost`, unless it is given another.
+    """
+
+    def __init__(self, low: PerAxis = -math.pi, high: PerAxis = math.pi) -> None:
+        super().__init__()
+        self.box = Box(low, high)
+
+    def check_dim(self, dim: int) -> None:
+        """Refuse outputs of a size that the limits do not describe."""
+        self.box.check_dim(dim)
+
+    def holds(self, y: Tensor) -> Tensor:
+        """Say, for each coordinate, whether it is an angle, as any finite number is."""
+        return y.isfinite()
+
+    def constrain(self, y: Tensor) -> Tensor:
+        """Wrap points into one period."""
+        return self.box.place(self.box.standardise(y) % 1)
+
+    def cost(self, predictions: Tensor, targets: Tensor) -> Tensor:
+        """Return the squared distance the short way round, from two (..., D) tensors to (...)."""
+        offset, period = predictions - targets, self.box.read(predictions)[1]
+        return (offset - period * (offset / period).round()).square().sum(-1)
+
+    def pull_back(self, landscape: Landscape, like: Tensor) -> Landscape:
+        """Return `landscape` as a function of points that are not yet wrapped."""
+        return Landscape(
+            lambda y: landscape.energy(self.constrain(y)),
+            lambda y: landscape.gradient(self.constrain(y)),
+            lambda y: landscape.expand(self.constrain(y)),
+        )
 
 
 def check_start(start: Tensor, domain: Box | None) -> None:
@@ -210,9 +259,9 @@ def _region_around(y: Tensor, dim: int, current: Region, domain: Box | None) -> 
     return Box(low, high) if (low < high).all() else None
 
 
-def move_to_targets(energy: Any, y: Tensor, domain: Box | Simplex | None) -> None:
+def move_to_targets(energy: Any, y: Tensor, domain: Box | Simplex | Periodic | None) -> None:
     """Give an untrained built-in energy with no region of its own one that suits the targets."""
-    if not isinstance(energy, Placed) or not energy.is_free() or isinstance(domain, Simplex):
+    if not isinstance(energy, Placed) or not energy.is_free() or not isinstance(domain, Box | None):
         return
     if box := _region_around(y, cast(int, energy.y_dim), energy.region, domain):
         energy.adopt(box)

@@ -1,16 +1,20 @@
 """An energy with its input held fixed. The only place that chooses how to differentiate one."""
 
+import contextlib
 import warnings
-from collections.abc import Callable
-from typing import NamedTuple, TypeGuard
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor, nn
 
-from spenlib.checks import autocasting, check_tensor
+from spenlib.checks import autocasting, check_positive, check_tensor
+from spenlib.continuous.constraints import Projection
 
 Energy = Callable[[Tensor, Tensor], Tensor]
 """Maps x (B, ...) and y (B, K, D) to energies (B, K). Lower is better."""
+Expansion = tuple[Tensor, Tensor]
+"""A gradient (B, K, D), and a positive semi-definite stand-in for the Hessian (B, K, D, D)."""
 
 
 class Landscape(NamedTuple):
@@ -19,21 +23,90 @@ class Landscape(NamedTuple):
     Attributes:
         energy: Maps y to (B, K).
         gradient: Maps y to the energy's gradient, (B, K, D).
+        expansion: For :class:`GaussNewton`, if any curvature is known: maps y to the gradient and
+            that curvature, (B, K, D, D).
+        projection: If there is a constraint, moves y to the nearest point that meets it.
     """
 
     energy: Callable[[Tensor], Tensor]
     gradient: Callable[[Tensor], Tensor]
+    expansion: Callable[[Tensor], Expansion] | None = None
+    projection: Projection | None = None
+
+    def expand(self, y: Tensor) -> Expansion:
+        """Return the gradient and the known curvature, which may be none."""
+        if self.expansion is None:
+            return self.gradient(y), y.new_zeros(*y.shape, y.shape[-1])
+        return self.expansion(y)
+
+    def allowed(self, origin: Tensor, y: Tensor) -> Tensor:
+        """Return the end of the step from `origin` to y, projected if there is a constraint."""
+        return y if self.projection is None else self.projection(self.projection.slide(origin, y))
+
+    def expand_through(self, y: Tensor, pull: Callable[[Tensor], Tensor]) -> Expansion:
+        """Expand in other coordinates, to which `pull` maps slopes (..., B, K, D) at y."""
+        gradient, curvature = self.expand(y)
+        half = pull(curvature.movedim(-2, 0)).transpose(0, -1)
+        return pull(gradient), pull(half).movedim(0, -2)
 
     def after(self, shift: Tensor, scale: Tensor, gain: Tensor | float = 1.0) -> "Landscape":
         """Return ``gain * energy(shift + scale * u)`` as a landscape over u."""
         factor = gain * scale
+
+        def expansion(u: Tensor) -> Expansion:
+            gradient, curvature = self.expand_through(shift + scale * u, scale.mul)
+            return gain * gradient, gain * curvature
+
         return Landscape(
             lambda u: gain * self.energy(shift + scale * u),
             lambda u: factor * self.gradient(shift + scale * u),
+            expansion,
         )
 
 
-class ClosedFormEnergy(nn.Module):
+class Summand(nn.Module):
+    """An energy that can be added to any other, and multiplied by a positive number."""
+
+    def __add__(self, other: Energy) -> "EnergySum":
+        return EnergySum((1.0, self), (1.0, other)) if callable(other) else NotImplemented
+
+    def __radd__(self, other: Any) -> "Summand":
+        # The built-in `sum` begins at 0.
+        return self if other == 0 else self + other
+
+    def __mul__(self, weight: float) -> "EnergySum":
+        return EnergySum((check_positive("an energy's weight", weight), self))
+
+    __rmul__ = __mul__
+
+
+class EnergySum(Summand):
+    """A weighted sum of energies, each of which keeps its own way of being differentiated."""
+
+    def __init__(self, *terms: tuple[float, Energy]) -> None:
+        super().__init__()
+        self.weights = [weight for weight, _ in terms]
+        for index, (_, term) in enumerate(terms):
+            setattr(self, f"term{index}", term)
+
+    def terms(self) -> list[tuple[float, Energy]]:
+        """Return the weights and their energies."""
+        return [(weight, getattr(self, f"term{i}")) for i, weight in enumerate(self.weights)]
+
+    def forward(self, x: Tensor, y: Tensor) -> Tensor:
+        """Return the energies (B, K)."""
+        return self._total([_evaluator(term, x)(y) for _, term in self.terms()])
+
+    def expand(self, x: Tensor, y: Tensor) -> Expansion:
+        """Return the sums of the terms' gradients and curvatures."""
+        parts = [landscape_of(term, x, y).expand(y) for _, term in self.terms()]
+        return self._total([part[0] for part in parts]), self._total([part[1] for part in parts])
+
+    def _total(self, parts: list[Tensor]) -> Tensor:
+        return torch.stack([w * part for w, part in zip(self.weights, parts, strict=True)]).sum(0)
+
+
+class ClosedFormEnergy(Summand):
     """An energy that does its work on x once and knows its own gradient in y.
 
     A subclass defines :meth:`condition`. It must be deterministic and treat the K outputs
@@ -90,7 +163,7 @@ def landscape_of(energy: Energy, x: Tensor, y: Tensor) -> Landscape:
     check_pair(x, y)
     if torch.compiler.is_dynamo_compiling():
         value = _evaluator(energy, x)
-        return Landscape(value, torch.func.grad(lambda y: value(y).sum()))
+        return Landscape(value, torch.func.grad(lambda y: value(y).sum()), _expander(energy, x))
     if x.is_inference():
         with torch.inference_mode(False):
             x = x.clone()
@@ -108,7 +181,7 @@ def landscape_of(energy: Energy, x: Tensor, y: Tensor) -> Landscape:
             raise ValueError("the energy has no gradient in y: it detaches y or does not use it")
         return slope
 
-    return Landscape(value, gradient)
+    return Landscape(value, gradient, _expander(energy, x))
 
 
 def _norms(energy: Energy) -> list[nn.Module]:
@@ -124,22 +197,43 @@ def track_statistics(energy: Energy, x: Tensor, y: Tensor) -> None:
             energy(x, y)
 
 
-def _evaluator(energy: Energy, x: Tensor) -> Callable[[Tensor], Tensor]:
-    """Return a user's energy as a function of y.
+@contextlib.contextmanager
+def _resting(norms: list[nn.Module]) -> Iterator[None]:
+    """Make batch normalisation keep its running statistics.
 
-    Batch normalisation keeps its running statistics. Those of the batch would make one output's
-    energy depend on the others, and on the step of the descent, which eval mode cannot repeat.
+    Those of the batch would make one output's energy depend on the others, and on the step of the
+    descent, which eval mode cannot repeat.
     """
+    try:
+        for norm in norms:
+            norm.eval()
+        yield
+    finally:
+        for norm in norms:
+            norm.train()
+
+
+def _expander(energy: Any, x: Tensor) -> Callable[[Tensor], Expansion] | None:
+    """Return the expansion of an energy that has one, as a function of y."""
+    if not (isinstance(energy, Summand) and hasattr(energy, "expand")):
+        return None
+    norms = _norms(energy)
+    expand: Any = energy.expand
+
+    def expansion(y: Tensor) -> Expansion:
+        with _resting(norms):
+            return expand(x, y)
+
+    return expansion
+
+
+def _evaluator(energy: Energy, x: Tensor) -> Callable[[Tensor], Tensor]:
+    """Return a user's energy as a function of y."""
     norms = _norms(energy)
 
     def value(y: Tensor) -> Tensor:
-        try:
-            for norm in norms:
-                norm.eval()
+        with _resting(norms):
             energies = energy(x, y)
-        finally:
-            for norm in norms:
-                norm.train()
         if not isinstance(energies, Tensor) or energies.shape != y.shape[:2]:
             came = tuple(energies.shape) if isinstance(energies, Tensor) else type(energies)
             raise ValueError(

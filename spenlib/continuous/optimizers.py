@@ -12,8 +12,8 @@ from spenlib.continuous.landscape import Landscape
 from spenlib.randomness import normal
 
 
-def _log_parameter(name: str, value: float, steps: int) -> nn.Parameter:
-    """One positive, trainable number a step, stored as its logarithm."""
+def log_parameter(name: str, value: float, steps: int) -> nn.Parameter:
+    """Make one positive, trainable number a step, stored as its logarithm."""
     check_fits(f"steps={steps}", 4 * check_count("steps", steps))
     return nn.Parameter(torch.full((steps,), math.log(check_positive(name, value))))
 
@@ -25,7 +25,7 @@ class _Unrolled(nn.Module):
         super().__init__()
         self.default_step = step_size is None
         size = default if step_size is None else step_size
-        self.log_step_sizes = _log_parameter("step_size", size, steps)
+        self.log_step_sizes = log_parameter("step_size", size, steps)
 
     def step_sizes(self, like: Tensor) -> Tensor:
         """Return the step sizes, (steps,), with the dtype and device of `like`."""
@@ -62,7 +62,7 @@ class GradientDescent(_Unrolled):
             if self.momentum and velocity is not None:
                 gradient = gradient.add(velocity, alpha=self.momentum)
             velocity = gradient
-            y = torch.addcmul(y, velocity, step_size, value=-1)
+            y = landscape.allowed(y, torch.addcmul(y, velocity, step_size, value=-1))
             yield y
 
 
@@ -83,7 +83,7 @@ class Langevin(_Unrolled):
         self, steps: int = 10, *, step_size: float | None = None, temperature: float = 0.001
     ) -> None:
         super().__init__(steps, step_size, 0.05)
-        self.log_temperatures = _log_parameter("temperature", temperature, steps)
+        self.log_temperatures = log_parameter("temperature", temperature, steps)
 
     def forward(
         self, landscape: Landscape, y: Tensor, generator: Generator | None = None
@@ -91,8 +91,8 @@ class Langevin(_Unrolled):
         """Yield the point after each step."""
         spreads = 2**0.5 * ((self.log_step_sizes + self.log_temperatures) / 2).exp()
         for step_size, spread in zip(self.step_sizes(y), spreads.to(y), strict=True):
-            y = torch.addcmul(y, landscape.gradient(y), step_size, value=-1)
-            y = torch.addcmul(y, normal(y.shape, y, generator), spread)
+            lower = torch.addcmul(y, landscape.gradient(y), step_size, value=-1)
+            y = landscape.allowed(y, torch.addcmul(lower, normal(y.shape, y, generator), spread))
             yield y
 
 
@@ -118,7 +118,7 @@ class Leapfrog(_Unrolled):
         temperature: float = 0.001,
     ) -> None:
         super().__init__(steps, step_size, 0.2)
-        self.log_temperatures = _log_parameter("temperature", temperature, steps)
+        self.log_temperatures = log_parameter("temperature", temperature, steps)
         self.leapfrog_steps = check_count("leapfrog_steps", leapfrog_steps)
 
     def forward(
@@ -129,6 +129,9 @@ class Leapfrog(_Unrolled):
         for step_size, spread in zip(self.step_sizes(y), spreads.to(y), strict=True):
             state = PhasePoint(y, spread * normal(y.shape, y, generator), gradient)
             y, _, gradient = leapfrog(landscape.gradient, state, step_size, self.leapfrog_steps)
+            if landscape.projection:
+                y = landscape.allowed(state[0], y)
+                gradient = landscape.gradient(y)
             yield y
 
 
@@ -154,13 +157,15 @@ class LineSearch(nn.Module):
         self, landscape: Landscape, y: Tensor, generator: Generator | None = None
     ) -> Iterator[Tensor]:
         """Yield the point after each trial."""
-        y = y.detach()
+        y = landscape.allowed(y, y).detach()
         energy = landscape.energy(y).detach()[..., None]
         step_size = torch.full_like(energy, self.step_size)
         for _ in range(self.steps):
             with torch.no_grad():
                 gradient = landscape.gradient(y)
-                trial = y - step_size * gradient
+                trial = landscape.allowed(y, y - step_size * gradient)
+                if landscape.projection:  # Only the part of the slope that can be followed counts.
+                    gradient = (y - trial) / step_size
                 trial_energy = landscape.energy(trial)[..., None]
             promised = step_size * gradient.square().sum(-1, keepdim=True)
             # Reject on NaN: a comparison with NaN is false.

@@ -9,17 +9,21 @@ from torch import Generator, Tensor, nn
 
 from spenlib.checks import (
     autocasting,
+    check_finite,
     check_fits,
     check_inputs,
+    check_items,
     check_tensor,
     has_values,
     is_tracing,
 )
+from spenlib.continuous.constraints import Constraint, Projection, violations_of
 from spenlib.continuous.coordinates import Coordinates, Domain
-from spenlib.continuous.domains import Box, Region, move_to_targets, region_for
+from spenlib.continuous.domains import Box, Periodic, Region, move_to_targets, region_for
 from spenlib.continuous.energies import is_standard_in
 from spenlib.continuous.landscape import (
     Energy,
+    EnergySum,
     Landscape,
     check_curvature,
     check_pair,
@@ -29,6 +33,7 @@ from spenlib.continuous.landscape import (
 )
 from spenlib.continuous.optimizers import GradientDescent, LineSearch
 from spenlib.continuous.starts import Starts
+from spenlib.nested import map_tensors
 from spenlib.oracle import Cost, as_targets, cost_table, is_on, oracle_cost, squared_distance
 from spenlib.units import Placed, check_reach
 from spenlib.updates import Trainable
@@ -48,10 +53,11 @@ class RandomizedSPEN(Trainable):
         energy: Any callable from x (B, ...) and y (B, K, D) to energies (B, K). If it is a
             module, its parameters are trained.
         starts: :class:`UniformStarts`, :class:`StratifiedStarts` or :class:`LearnedStarts`.
-        optimizer: :class:`GradientDescent` (the default), :class:`Langevin`, :class:`Leapfrog`
-            or :class:`LineSearch`.
+        optimizer: :class:`GradientDescent` (the default), :class:`Langevin`, :class:`Leapfrog`,
+            :class:`LineSearch` or :class:`GaussNewton`.
         domain: A :class:`Box` or :class:`Simplex` that holds every iterate; the optimizer then
             moves logits. For discrete labels, ``domain.round`` turns predictions into labels.
+            For angles, :class:`Periodic`.
         encoder: A module run once on x, whose output the energy sees in place of x. With one,
             x may also be a tuple or a dictionary of tensors.
     """
@@ -70,16 +76,21 @@ class RandomizedSPEN(Trainable):
         self.optimizer = GradientDescent() if optimizer is None else optimizer
         self.coordinates = Coordinates()
         self._curvature_checked = self._reach_checked = False
-        if isinstance(energy, Placed) and energy.region.identity:
-            if isinstance(starts, Starts) and starts.region.given:
-                energy.adopt(starts.region)
-            elif isinstance(domain, Box):
-                energy.adopt(domain)
+        for term in energy.modules() if isinstance(energy, EnergySum) else [energy]:
+            if isinstance(term, Placed) and term.region.identity:
+                if isinstance(starts, Starts) and starts.region.given:
+                    term.adopt(starts.region)
+                elif box := self._box():
+                    term.adopt(box)
         self._share_region()
         if domain is not None and isinstance(starts, Starts):
             domain.check_dim(starts.dim)
             if not self._inside(starts.region):
                 raise ValueError("the starts lie outside the domain: give them a region inside it")
+
+    def _box(self) -> Box | None:
+        box = self.domain.box if isinstance(self.domain, Periodic) else self.domain
+        return box if isinstance(box, Box) else None
 
     def _inside(self, region: Any) -> bool:
         corners = region.from_unit(torch.arange(2.0, device="cpu").double()[:, None])
@@ -99,8 +110,7 @@ class RandomizedSPEN(Trainable):
             ):
                 starts.adopt(energy.region)
             else:
-                box = self.domain if isinstance(self.domain, Box) else None
-                starts.adopt(region_for(box, starts.dim))
+                starts.adopt(region_for(self._box(), starts.dim))
         if isinstance(energy, Placed):
             self.coordinates.follow(energy.region, self.domain, measure=False)
         # A step size given for an energy of the user's own is in that energy's units.
@@ -112,8 +122,19 @@ class RandomizedSPEN(Trainable):
         """Move an untrained energy and its starts to the targets, if nobody gave a region."""
         move_to_targets(self.energy, y, self.domain)
 
+    def _checked(self, start: Tensor, x: Tensor) -> Tensor:
+        """Return a caller's starts, if they suit the inputs and the model."""
+        check_tensor("start", start, "B, K, D")
+        dim = getattr(self.starts, "dim", start.shape[2])
+        if (start.shape[0], start.shape[2]) != (x.shape[0], dim):
+            raise ValueError(f"start must have shape ({len(x)}, K, {dim}), got {(*start.shape,)}")
+        check_finite("start", start)
+        if self.domain is not None:
+            check_items(~self.domain.holds(start), "start lies outside the domain")
+        return start.to(x) if x.is_floating_point() else start
+
     def _prepare(
-        self, x: Any, generator: Generator | None, learning: bool
+        self, x: Any, generator: Generator | None, learning: bool, start: Tensor | None = None
     ) -> tuple[Landscape, Tensor]:
         """Check x and draw the starts. Returns them and the landscape, in the optimizer's terms."""
         check_inputs(x, nested=self.encoder is not None)
@@ -125,7 +146,7 @@ class RandomizedSPEN(Trainable):
             x = x.to(torch.promote_types(x.dtype, torch.float32))
         if not is_tracing() and self._shared != self._regions():
             self._share_region()
-        start = self.starts(x, generator=generator)
+        start = self.starts(x, generator=generator) if start is None else self._checked(start, x)
         width = getattr(self.energy, "hidden", 1)
         size = start.shape[0] * start.shape[1] * width * start.itemsize
         check_fits("the starts at the energy's width", size, start.device)
@@ -169,20 +190,48 @@ class RandomizedSPEN(Trainable):
         return self._descend(landscape, start.take_along_dim(chosen[..., None], 1), generator)
 
     def forward(
-        self, x: Any, *, generator: Generator | None = None, trajectory: bool = False
+        self,
+        x: Any,
+        *,
+        start: Tensor | None = None,
+        constraint: Constraint | None = None,
+        generator: Generator | None = None,
+        trajectory: bool = False,
     ) -> Tensor:
         """Predict K outputs for each input. In eval mode no graph is kept.
+
+        Args:
+            x: Inputs, (B, ...).
+            start: Points (B, any K, D) to use in place of the model's own starts.
+            constraint: Maps x and y (B, K, D) to violations (B, K, C) in any units, which are zero
+                where y is allowed: ``y[..., :1] - 2`` fixes an axis, and ``(y - 2).relu()`` caps
+                them all. Every step is projected onto it. A warning counts any predictions near
+                which no allowed point was found.
+            generator: The source of the starts and of any other noise.
+            trajectory: Whether to return every iterate.
 
         Returns:
             Predictions (B, K, D) or, with `trajectory`, the starts and every iterate,
             (steps + 1, B, K, D).
         """
         with torch.set_grad_enabled(self.training and torch.is_grad_enabled()):
-            landscape, start = self._prepare(x, generator, learning=False)
-            if not trajectory:
-                return self._descend(landscape, start, generator)
-            path = torch.stack([start, *self.optimizer(landscape, start, generator)])
-            return self.coordinates.leave(path, self.domain)
+            landscape, start = self._prepare(x, generator, learning=False, start=start)
+            if constraint is not None:
+                landscape = landscape._replace(projection=self._projection(constraint, x))
+            steps = self.optimizer(landscape, start, generator)
+            path = [start, *steps] if trajectory else list(deque(steps, maxlen=1))
+            if landscape.projection:
+                path[-1] = landscape.projection.finish(path[-1])
+                landscape.projection.warn_if_unmet(path[-1], self.coordinates.resolution(start))
+            return self.coordinates.leave(torch.stack(path) if trajectory else path[0], self.domain)
+
+    def _projection(self, constraint: Constraint, x: Any) -> Projection:
+        if not is_tracing():
+            with torch.inference_mode(False):  # Autograd cannot use a tensor of that mode.
+                x = map_tensors(lambda part: part.clone() if part.is_inference() else part, x)
+        return Projection(
+            violations_of(constraint, x, lambda u: self.coordinates.leave(u, self.domain))
+        )
 
     def loss(
         self,
@@ -190,7 +239,7 @@ class RandomizedSPEN(Trainable):
         y: Tensor,
         *,
         generator: Generator | None = None,
-        cost: Cost = squared_distance,
+        cost: Cost | None = None,
         **options: Any,
     ) -> Tensor:
         """Return the Oracle-K cost of one set of predictions for each input.
@@ -199,7 +248,7 @@ class RandomizedSPEN(Trainable):
             x: Inputs, (B, ...).
             y: Targets, (B, D) or (B, M, D).
             generator: The source of the starts and of any other noise.
-            cost: The cost of one prediction.
+            cost: The cost of one prediction. By default, squared distance within the domain.
             **options: The training aids of :func:`oracle_cost`.
 
         Raises:
@@ -207,6 +256,8 @@ class RandomizedSPEN(Trainable):
         """
         landscape, start = self._prepare(x, generator, learning=True)
         y = as_targets(y, start)
+        if cost is None:
+            cost = self.domain.cost if isinstance(self.domain, Periodic) else squared_distance
         if 2 * y.shape[1] > start.shape[1] or any(map(is_on, options.values())):
             ends = self._descend(landscape, start, generator)
             loss = oracle_cost(ends, y, cost=cost, **options)

@@ -2,29 +2,26 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import fields
 from typing import Any, Self
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
-from sklearn.base import BaseEstimator, RegressorMixin
-from sklearn.utils import Tags, check_random_state
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from spenlib.checks import check_count, check_device, check_fits, check_number
 from spenlib.estimators import storage
+from spenlib.estimators.base import SetEstimator
 from spenlib.estimators.fitting import fit_tabular
 from spenlib.estimators.network import TabularSPEN
 from spenlib.estimators.outliers import find_outliers
 from spenlib.estimators.scaling import Scaling
-from spenlib.estimators.tables import as_table, chunks, column_names, numbers, sliceable
 from spenlib.randomness import permutation, seeded
 from spenlib.threads import threads_for
 
 
-class SetRegressor(RegressorMixin, BaseEstimator):
+class SetRegressor(SetEstimator):
     """Predicts K answers for each row, so that one of them is close to the target.
 
     A randomized SPEN, trained on the Oracle-K cost with squared distance in the targets' own
@@ -50,6 +47,10 @@ class SetRegressor(RegressorMixin, BaseEstimator):
         validation_cost_: The Oracle-K cost on the held-out rows, in the targets' units.
     """
 
+    _KIND = "SetRegressor"
+    _SAVED = (*SetEstimator._SAVED, "validation_cost_", "outliers_")
+    model_: TabularSPEN
+
     def __init__(
         self,
         k: int = 5,
@@ -69,42 +70,11 @@ class SetRegressor(RegressorMixin, BaseEstimator):
         self.device = device
         self.progress = progress
 
-    def __sklearn_tags__(self) -> Tags:
-        tags = super().__sklearn_tags__()
-        tags.target_tags.multi_output = True
-        tags.input_tags.sparse = True
-        return tags
-
-    def _targets(self, y: ArrayLike | None, rows: int) -> np.ndarray:
-        if y is None:
-            raise ValueError("SetRegressor requires y to be passed, but the target y is None")
-        targets = numbers("y", as_table(y))
-        if len(targets) != rows:
-            raise ValueError(f"X has {rows} rows but y has {len(targets)}: lengths must match")
-        return targets.reshape(rows, -1).astype(np.float64)
-
-    def _check_columns(self, name: str, table: Any) -> None:
-        """Compare the labels that scikit-learn does not: those of y, and any that are not text."""
-        fitted, given = self.columns_[name], column_names(table)
-        if fitted and given and fitted != given:
-            raise ValueError(f"{name} has columns {given}, but {fitted} were fitted")
-
-    def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
-        """Fit to inputs (N, P) and one target a row, (N,) or (N, D)."""
-        # Fit a copy, so that a failure or an interruption leaves this estimator as it was.
-        fitted = type(self)(**self.get_params(deep=False))
-        fitted._fit(as_table(X), y)
-        self.__dict__ = {key: v for key, v in vars(self).items() if not key.endswith("_")}
-        self.__dict__.update(vars(fitted))
-        return self
-
     def _fit(self, X: ArrayLike, y: ArrayLike) -> None:
         k, width = check_count("k", self.k), check_count("width", self.width)
         share = check_number("validation_fraction", self.validation_fraction, 0, 1, open=True)
         steps = None if self.max_steps is None else check_count("max_steps", self.max_steps)
-        device, inputs = check_device(self.device), numbers("X", X)
-        targets = self._targets(y, len(inputs))
-        validate_data(self, X, skip_check_array=True)
+        device, (inputs, targets) = check_device(self.device), self._read(X, y)
         outliers = find_outliers(inputs, targets)
         inputs, targets = inputs[~outliers], targets[~outliers]
         held = int(np.ceil(share * len(inputs)))
@@ -114,12 +84,10 @@ class SetRegressor(RegressorMixin, BaseEstimator):
                 f"has {len(outliers)} sample(s), of which {outliers.sum()} are outliers"
             )
         check_fits(f"k={k} at width {width}", 16 * width * (width + k * targets.shape[1]), device)
-        self.n_outputs_ = targets.shape[1]
-        self.columns_ = {"X": column_names(X), "y": column_names(y)}
         self.outliers_ = np.flatnonzero(outliers).tolist()
         self.scaling_ = scaling = Scaling.fit(inputs, targets)
 
-        generator = seeded(int(check_random_state(self.random_state).randint(2**31)))
+        generator = self._generator()
         data = scaling.inputs(inputs), scaling.targets(targets)
         validation, training = (
             [part[rows].to(device) for part in data]
@@ -134,14 +102,9 @@ class SetRegressor(RegressorMixin, BaseEstimator):
 
     def _apply(self, X: ArrayLike, compute: Callable[[Tensor], Tensor], *shape: int) -> np.ndarray:
         """Run the model over X a chunk at a time, so that memory does not grow with its length."""
-        table = sliceable(X)
-        validate_data(self, table, reset=False, skip_check_array=True)
-        self._check_columns("X", table)
-        length = table.shape[0]
-        check_fits(f"the predictions for {length} rows", 8 * length * int(np.prod(shape)))
-        result = np.empty((length, *shape))
+        result, chunks = self._chunks(X, *shape)
         with torch.inference_mode():
-            for rows, inputs in chunks(table):
+            for rows, inputs in chunks:
                 result[rows] = compute(self.scaling_.inputs(inputs)).numpy()
         return result
 
@@ -158,33 +121,6 @@ class SetRegressor(RegressorMixin, BaseEstimator):
         check_is_fitted(self)
         return self._apply(X, lambda x: self.model_.logits(x).double().softmax(1), self.model_.k)
 
-    def score(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
-        """Return the negative Oracle-K cost: higher is better."""
-        predictions = self.predict(X)
-        targets = self._targets(y, len(predictions))
-        if targets.shape[1] != self.n_outputs_:
-            raise ValueError(f"y has {targets.shape[1]} columns, but {self.n_outputs_} were fitted")
-        self._check_columns("y", y)
-        predictions -= targets[:, None]
-        least = np.einsum("nkd,nkd->nk", predictions, predictions).min(1)
-        return -float(np.average(least, weights=sample_weight))  # type: ignore[arg-type]
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the fitted model to a safetensors file, atomically."""
-        check_is_fitted(self)
-        parameters = self.get_params() | {"device": str(self.device)}
-        if isinstance(self.random_state, np.random.RandomState):
-            parameters["random_state"] = None
-        names = ("n_features_in_", "n_outputs_", "validation_cost_", "columns_", "outliers_")
-        header = {
-            "parameters": parameters,
-            "sizes": self.model_.sizes,
-            "attributes": {name: getattr(self, name) for name in names},
-            "feature_names": list(getattr(self, "feature_names_in_", [])),
-        }
-        scales = {f"{name}_": torch.tensor(array) for name, array in vars(self.scaling_).items()}
-        storage.save(path, header, self.model_.state_dict() | scales)
-
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
         """Read a model written by :meth:`save`. Loading runs no code from the file."""
@@ -194,11 +130,7 @@ class SetRegressor(RegressorMixin, BaseEstimator):
         return estimator
 
     def _restore(self, header: dict[str, Any], tensors: dict[str, Tensor]) -> None:
-        self.scaling_ = Scaling(*(tensors.pop(f"{f.name}_").numpy() for f in fields(Scaling)))
-        for name, value in header["attributes"].items():
-            setattr(self, name, value)
-        if header["feature_names"]:
-            self.feature_names_in_ = np.array(header["feature_names"], dtype=object)
+        super()._restore(header, tensors)
         self.model_ = TabularSPEN(**header["sizes"], generator=seeded(0)).eval()
         self.model_.load_state_dict(tensors)
 

@@ -23,6 +23,13 @@ def _deviation(centred: np.ndarray, axis: int | None) -> np.ndarray:
     return largest * np.sqrt(np.square(centred / np.where(largest, largest, 1)).mean(axis))
 
 
+def column_units(table: np.ndarray) -> np.ndarray:
+    """Return each column's mean and spread, (2, P). One that never varies is its own unit."""
+    varies = np.ptp(table, axis=0) > 0
+    mean = np.where(varies, table.mean(0, dtype=np.float64), table[0])
+    return np.stack([mean, np.where(varies, _deviation(table - mean, 0), abs(mean) + (mean == 0))])
+
+
 def _scores(column: np.ndarray, knots: np.ndarray) -> np.ndarray:
     """Return a column's normal scores, up to a shift and a scale. Equal values share one."""
     return np.interp(column, knots, stats.rankdata(knots))

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from spenlib.files import write_atomically
 
-FORMAT, VERSION = "spenlib.SetRegressor", 2
+VERSION = 2
 
 
 def _digest(header: str, tensors: Mapping[str, Tensor]) -> str:
@@ -24,12 +24,15 @@ def _digest(header: str, tensors: Mapping[str, Tensor]) -> str:
 
 
 def save(
-    path: str | os.PathLike[str], header: Mapping[str, Any], tensors: Mapping[str, Tensor]
+    path: str | os.PathLike[str],
+    header: Mapping[str, Any],
+    tensors: Mapping[str, Tensor],
+    kind: str = "SetRegressor",
 ) -> None:
     """Write a model atomically."""
     text = json.dumps(header, default=lambda number: number.item())
     copies = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-    metadata = {"format": FORMAT, "version": str(VERSION), "header": text}
+    metadata = {"format": f"spenlib.{kind}", "version": str(VERSION), "header": text}
     write_atomically(
         path, safetensors.torch.save(copies, metadata | {"sha256": _digest(text, copies)})
     )
@@ -57,7 +60,9 @@ def from_pickle_of_format_1(state: dict[str, Any]) -> tuple[dict[str, Any], dict
     return header, tensors
 
 
-def load(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, Tensor]]:
+def load(
+    path: str | os.PathLike[str], kind: str = "SetRegressor"
+) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """Read a model's header and tensors. No code in the file is run."""
     try:
         with safetensors.safe_open(os.fspath(path), "pt") as file:
@@ -66,8 +71,8 @@ def load(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, Tensor
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
     except safetensors.SafetensorError as error:
         raise ValueError(f"{path} is truncated or not a saved model: {error}") from None
-    if metadata.get("format") != FORMAT:
-        raise ValueError(f"{path} is a safetensors file, but not a saved SetRegressor")
+    if metadata.get("format") != f"spenlib.{kind}":
+        raise ValueError(f"{path} is a safetensors file, but not a saved {kind}")
     if metadata.get("version") not in ("1", str(VERSION)):
         raise ValueError(
             f"{path} has format version {metadata.get('version')}, and this spenlib reads "

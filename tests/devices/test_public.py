@@ -65,6 +65,10 @@ def draws(draw, device, g):
     learned=lambda g: {"starts": sl.LearnedStarts(3, 2, x_dim=3, generator=g)},
     langevin=lambda g: {"optimizer": sl.Langevin(2)},
     leapfrog=lambda g: {"optimizer": sl.Leapfrog(2)},
+    gauss_newton=lambda g: {
+        "energy": sl.ResidualEnergy(lambda y: y.cumsum(-1).repeat(1, 2)[:, :3].sin()) + bowl,
+        "optimizer": sl.GaussNewton(2),
+    },
     box=lambda g: {"domain": sl.Box([-1, 0], 2)},
     simplex=lambda g: {"domain": sl.Simplex(2)},
 )
@@ -87,6 +91,15 @@ def spen(change, device, g):
 def line_search(device, g):
     model = sl.RandomizedSPEN(bowl, sl.UniformStarts(3, 2), sl.LineSearch(3)).to(device).eval()
     return model(*data(device, (4, 3)), generator=g)
+
+
+@case(descent=sl.GradientDescent, search=sl.LineSearch, gauss_newton=sl.GaussNewton)
+def steering(optimizer, device, g):
+    x, start = data(device, (4, 2), (4, 5, 2))
+    energy, domain = sl.ResidualEnergy(torch.sin), sl.Periodic()
+    model = sl.RandomizedSPEN(energy, sl.UniformStarts(3, 2), optimizer(2), domain=domain)
+    found = model.to(device)(x, start=start, constraint=lambda x, y: (y - 0.5).relu())
+    return found, domain.cost(found, start)
 
 
 @case(free=lambda: None, box=sl.Box)
@@ -200,6 +213,15 @@ def test_the_estimator_trains_on_a_device(pretend, tmp_path):
     np.testing.assert_allclose(found, expected.predict(X), atol=1e-3)
     np.testing.assert_allclose(chances, expected.predict_proba(X), atol=1e-3)
     np.testing.assert_allclose(sl.SetRegressor.load(tmp_path / "model").predict(X), found)
+
+
+def test_the_inverse_estimator_trains_on_a_device(pretend):
+    y = np.random.default_rng(0).uniform(-1, 1, (60, 2))
+    X, options = y[:, :1] + y[:, 1:], {"k": 2, "width": 8, "max_steps": 10, "random_state": 0}
+    expected = sl.InverseRegressor(**options).fit(X, y).predict(X)
+    with pretend:
+        found = sl.InverseRegressor(**options, device=pretend.device.type).fit(X, y).predict(X)
+    np.testing.assert_allclose(found, expected, atol=1e-3)
 
 
 @pytest.mark.parametrize("method", ["E2E", "SMLE", "heads"])

@@ -1,0 +1,146 @@
+"""The studies of the chapter on inverse problems: the benchmark, steering, and an arm in space."""
+
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+import spenlib as sl
+from notebooks.support import inverse_rivals as rivals
+from notebooks.support import inverse_tasks as tasks
+from notebooks.support.inverse_rivals import K, Problem, Solver
+from spenlib.experiments.sweeps import Row
+from spenlib.randomness import seeded
+
+VALID = 1e-4
+"""An answer is valid if the true forward model gives it a mean squared error under this."""
+# A constraint is met if it is broken by less than this, a ten-thousandth of a link or so.
+_MET = 1e-4
+OURS, MANY = "InverseRegressor", 50
+# Each rival's one setting that matters most, and the three values that it may take.
+CANDIDATES: dict[str, tuple[Callable[[Problem, float], Solver], list[float]]] = {
+    "K heads": (rivals.heads, [3e-3, 1e-2, 3e-2]),
+    "tandem": (rivals.tandem, [1, 10, 100]),
+    "mixture density": (rivals.mixture, [8, 24, 64]),
+    "Neural Adjoint": (rivals.adjoint, [0.01, 0.03, 0.1]),
+}
+
+
+def _timed(function: Callable[..., Any], *arguments: Any, **options: Any) -> tuple[Any, float]:
+    start = time.process_time()
+    return function(*arguments, **options), time.process_time() - start
+
+
+def _fitted(task: tasks.Task, rows: int, seed: int, **options: Any) -> tuple[Problem, float]:
+    X, y = task.pairs(rows, seed, 0)
+    estimator, seconds = _timed(sl.InverseRegressor(K, random_state=seed, **options).fit, X, y)
+    return Problem(X, y, estimator, seeded(seed)), seconds
+
+
+def _oracle(designs: np.ndarray, y: np.ndarray) -> float:
+    return float(sl.oracle_cost(torch.tensor(designs), torch.tensor(y)))
+
+
+def _believed(problem: Problem, X: np.ndarray, designs: np.ndarray) -> np.ndarray:
+    """Return the mean squared errors that the learned forward model gives, (N, K)."""
+    learned = tasks.Task(problem.estimator.forward_model(), tasks.ROBOT.prior)
+    return learned.errors(X, designs)
+
+
+def tuning_trial(task: str, rows: int, seed: int, device: str) -> list[Row]:
+    """Judge every candidate on validation pairs, with no use of the true forward model.
+
+    K heads are judged by their Oracle-K cost, and the others by their mean log residual.
+    """
+    problem = _fitted(tasks.TASKS[task], rows, seed, device=device)[0]
+    X, y = tasks.TASKS[task].pairs(500, seed, 2)
+    results = []
+    for method, (fit, settings) in CANDIDATES.items():
+        for setting in settings:
+            designs = fit(problem, setting)(X, K)
+            residual = np.log10(_believed(problem, X, designs) + 1e-12).mean()
+            value = _oracle(designs, y) if method == "K heads" else residual
+            results.append({"method": method, "setting": setting, "validation": value})
+    return results
+
+
+def trial(
+    task: str, rows: int, tests: int, settings: Mapping[str, float], seed: int, device: str
+) -> list[Row]:
+    """Fit every method to the same pairs, and ask each for 8 answers and, if it can, for 50."""
+    problem, fit_seconds = _fitted(tasks.TASKS[task], rows, seed, device=device)
+    X, y = tasks.TASKS[task].pairs(tests, seed, 1)
+    solvers = {name: fit(problem, settings[name]) for name, (fit, _) in CANDIDATES.items()}
+    starts = {name: solvers[name] for name in ("K heads", "tandem")}
+    starts |= {"nearest rows": rivals.nearest(problem), "random rows": rivals.scattered(problem)}
+    solvers |= {f"{name} + descent": rivals.then_descent(problem, s) for name, s in starts.items()}
+    results = []
+    for method, solve in {OURS: problem.estimator.predict, **solvers}.items():
+        designs, seconds = _timed(solve, X, K)
+        errors = tasks.TASKS[task].errors(X, designs)
+        # The learned model picks the first answer of each method that has no order of its own.
+        ordered = method == OURS or method.endswith("descent")
+        first = 0 if ordered else _believed(problem, X, designs).argmin(1)
+        row = {"method": method, "valid": 100 * (errors < VALID).mean(), "seconds": seconds}
+        row |= {"oracle": _oracle(designs, y), "r_1": errors[range(tests), first].mean()}
+        if not method.startswith(("K heads", "tandem", "random")):
+            designs, row["seconds_50"] = _timed(solve, X, MANY)
+            errors = tasks.TASKS[task].errors(X, designs)
+            row |= {"valid_50": 100 * (errors < VALID).mean(), "r_50": errors.min(1).mean()}
+        results.append(row | ({"fit_seconds": fit_seconds} if method == OURS else {}))
+    return results
+
+
+def allowed_and_valid(task: tasks.Task, X: np.ndarray, designs: np.ndarray, constraint: Any) -> Any:
+    """Mark the answers that meet the constraint and give their outcome, (N, K)."""
+    violations = constraint(torch.tensor(X), torch.tensor(designs)).abs().amax(-1).numpy()
+    return (violations < _MET) & (task.errors(X, designs) < VALID)
+
+
+def steering_trial(rows: int, tests: int, seed: int, device: str) -> list[Row]:
+    """Steer the planar arm by constraints that training never saw."""
+    arm, results = tasks.TASKS["arm"], []
+    estimator = _fitted(arm, rows, seed, device=device)[0].estimator
+    every = arm.pairs(2 * tests, seed, 1)[0]
+    near = every[np.linalg.norm(every, axis=1) < tasks.REACH]
+    for name, constraint, X, overwrite in [
+        ("stuck slider, targets within reach", tasks.stuck_slider, near[:tests], [0, 1, 1, 1]),
+        ("stuck slider, all targets", tasks.stuck_slider, every[:tests], [0, 1, 1, 1]),
+        ("disc", tasks.outside_disc, every[:tests], [1, 1, 1, 1]),
+    ]:
+        steered, errors = estimator.predict(X, constraint=constraint, return_error=True)
+        good = allowed_and_valid(arm, X, steered, constraint)
+        marked = np.square(errors).mean(-1) >= VALID
+        shares = {
+            "unsteered": allowed_and_valid(arm, X, estimator.predict(X) * overwrite, constraint),
+            "steered": good,
+            "marked": marked & ~good,
+            "unmarked": ~marked & ~good,
+        }
+        results.append({"constraint": name} | {key: 100 * v.mean() for key, v in shares.items()})
+    return results
+
+
+def robot_trial(rows: int, tests: int, seed: int, device: str) -> list[Row]:
+    """Reach around a ball with a known forward model, from learned starts and from random ones."""
+    robot, constraint = tasks.ROBOT, tasks.outside_ball
+    problem = _fitted(robot, rows, seed, device=device, forward=robot.forward)[0]
+    X, y = robot.pairs(3 * tests, seed, 1)
+    # Each wanted position comes from a pose that is clear of the ball, so that it can be reached.
+    clear = np.flatnonzero(constraint(torch.tensor(X), torch.tensor(y)) == 0)[:tests]
+    X, y, scatter = X[clear], y[clear], rivals.scattered(problem)
+
+    def run(method: str, count: int) -> Row:
+        options = {} if method == OURS else {"start": scatter(X, count)}
+        (designs, _), seconds = _timed(
+            problem.estimator.predict, X, K, constraint, return_error=True, **options
+        )
+        good = 100 * allowed_and_valid(robot, X, designs, constraint).mean()
+        row = {"method": method, "starts": count, "valid": good, "oracle": _oracle(designs, y)}
+        return row | {"seconds": seconds}
+
+    ours, same = run(OURS, K), run("8 random starts", K)
+    count = max(int(np.ceil(K * ours["seconds"] / same["seconds"])), K)
+    return [ours, same, run("random starts, equal time", count)]

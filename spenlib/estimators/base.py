@@ -1,0 +1,123 @@
+"""What the estimators have in common: reading tables, fitting safely, scoring and saving."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import fields
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from sklearn.base import BaseEstimator, RegressorMixin
+from sklearn.utils import Tags, check_random_state
+from sklearn.utils.validation import check_is_fitted, validate_data
+from torch import Generator, Tensor
+
+from spenlib.checks import check_fits
+from spenlib.estimators import storage
+from spenlib.estimators.scaling import Scaling
+from spenlib.estimators.tables import as_table, chunks, column_names, numbers, sliceable
+from spenlib.randomness import seeded
+
+
+class SetEstimator(RegressorMixin, BaseEstimator):
+    """An estimator whose `predict` returns K answers for each row."""
+
+    _KIND: ClassVar[str]
+    _SAVED: ClassVar[tuple[str, ...]] = ("n_features_in_", "n_outputs_", "columns_")
+    random_state: Any
+    device: str
+    model_: Any
+    scaling_: Scaling
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = True
+        tags.input_tags.sparse = True
+        return tags
+
+    def _targets(self, y: ArrayLike | None, rows: int) -> np.ndarray:
+        if y is None:
+            raise ValueError(f"{self._KIND} requires y to be passed, but the target y is None")
+        targets = numbers("y", as_table(y))
+        if len(targets) != rows:
+            raise ValueError(f"X has {rows} rows but y has {len(targets)}: lengths must match")
+        return targets.reshape(rows, -1).astype(np.float64)
+
+    def _check_columns(self, name: str, table: Any) -> None:
+        """Compare the labels that scikit-learn does not: those of y, and any that are not text."""
+        fitted, given = self.columns_[name], column_names(table)
+        if fitted and given and fitted != given:
+            raise ValueError(f"{name} has columns {given}, but {fitted} were fitted")
+
+    def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
+        """Fit to inputs (N, P) and one target a row, (N,) or (N, D)."""
+        # Fit a copy, so that a failure or an interruption leaves this estimator as it was.
+        fitted = type(self)(**self.get_params(deep=False))
+        fitted._fit(as_table(X), y)
+        self.__dict__ = {key: v for key, v in vars(self).items() if not key.endswith("_")}
+        self.__dict__.update(vars(fitted))
+        return self
+
+    def _fit(self, X: ArrayLike, y: ArrayLike) -> None:
+        raise NotImplementedError
+
+    def _read(self, X: ArrayLike, y: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
+        """Return the training tables as numbers, and note their columns."""
+        inputs = numbers("X", X)
+        targets = self._targets(y, len(inputs))
+        validate_data(self, X, skip_check_array=True)
+        self.n_outputs_ = targets.shape[1]
+        self.columns_ = {"X": column_names(X), "y": column_names(y)}
+        return inputs, targets
+
+    def _generator(self) -> Generator:
+        return seeded(int(check_random_state(self.random_state).randint(2**31)))
+
+    def _chunks(
+        self, X: ArrayLike, *shape: int
+    ) -> tuple[np.ndarray, Iterator[tuple[slice, np.ndarray]]]:
+        """Check X. Returns room for a result of `shape` a row, and X a chunk at a time."""
+        table = sliceable(X)
+        validate_data(self, table, reset=False, skip_check_array=True)
+        self._check_columns("X", table)
+        length = table.shape[0]
+        check_fits(f"the predictions for {length} rows", 8 * length * int(np.prod(shape)))
+        return np.empty((length, *shape)), chunks(table)
+
+    def score(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
+        """Return the negative Oracle-K cost: higher is better."""
+        predictions = self.predict(X)
+        targets = self._targets(y, len(predictions))
+        if targets.shape[1] != self.n_outputs_:
+            raise ValueError(f"y has {targets.shape[1]} columns, but {self.n_outputs_} were fitted")
+        self._check_columns("y", y)
+        predictions -= targets[:, None]
+        least = np.einsum("nkd,nkd->nk", predictions, predictions).min(1)
+        return -float(np.average(least, weights=sample_weight))  # type: ignore[arg-type]
+
+    def _saved_parameters(self) -> dict[str, Any]:
+        parameters = self.get_params(deep=False) | {"device": str(self.device)}
+        if isinstance(self.random_state, np.random.RandomState):
+            parameters["random_state"] = None
+        return parameters
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the fitted model to a safetensors file, atomically."""
+        check_is_fitted(self)
+        header = {
+            "parameters": self._saved_parameters(),
+            "sizes": self.model_.sizes,
+            "attributes": {name: getattr(self, name) for name in self._SAVED},
+            "feature_names": list(getattr(self, "feature_names_in_", [])),
+        }
+        scales = {f"{name}_": torch.tensor(array) for name, array in vars(self.scaling_).items()}
+        storage.save(path, header, self.model_.state_dict() | scales, self._KIND)
+
+    def _restore(self, header: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+        """Set all the fitted attributes but the model, whose tensors are left in `tensors`."""
+        self.scaling_ = Scaling(*(tensors.pop(f"{f.name}_").numpy() for f in fields(Scaling)))
+        for name, value in header["attributes"].items():
+            setattr(self, name, value)
+        if header["feature_names"]:
+            self.feature_names_in_ = np.array(header["feature_names"], dtype=object)

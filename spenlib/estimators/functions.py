@@ -1,0 +1,128 @@
+"""Calling a user's forward model or constraint, whichever kind of array it was written for."""
+
+import copy
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from spenlib.continuous.constraints import Linearised, violations_of
+from spenlib.continuous.jacobians import times
+from spenlib.units import Units
+
+Function = Callable[..., Tensor]
+# The step of central differences, as a share of an axis's spread. It is the cube root of single
+# precision, since a simulator that takes doubles may not deliver them.
+_STEP = 5e-3
+
+
+def _in_torch(function: Function, dtype: torch.dtype, *arguments: Tensor) -> Tensor:
+    result = function(*(argument.to(dtype) for argument in arguments))
+    if not isinstance(result, Tensor):
+        raise TypeError(f"it returned {type(result).__name__}")
+    return result.double() if result.is_floating_point() else result
+
+
+def _in_numpy(function: Callable[..., Any], spread: Tensor, *arguments: Tensor) -> Tensor:
+    """Call a function on arrays. Its gradient in the last argument comes from differences."""
+    *fixed, y = arguments
+
+    def at(points: Tensor) -> Tensor:
+        with np.errstate(all="ignore"):
+            result = function(*(part.detach().numpy().copy() for part in (*fixed, points)))
+        values = torch.tensor(np.ascontiguousarray(result))
+        values = values[..., None] if values.ndim < y.ndim else values
+        return values.double() if values.is_floating_point() else values
+
+    values = at(y)
+    if not (y.requires_grad and values.is_floating_point()):
+        return values
+    slopes = []
+    for step in (_STEP * spread).diag():
+        ahead, behind = at(y + step) - values, values - at(y - step)
+        # Beside a kink, such as the edge of a violation, or beside NaN, one side must serve.
+        flat = (ahead + values == 0) | (behind == values)
+        steeper = ahead.where(ahead.abs() > behind.abs(), behind)
+        change = steeper.where(flat, torch.stack([ahead, behind]).nanmean(0))
+        slopes.append(change / (step.sum() or 1))
+    return values + times(torch.stack(slopes, -1).nan_to_num(0, 0, 0), y - y.detach())
+
+
+def differentiable(name: str, function: Any, spread: Tensor, *sample: Tensor) -> Function:
+    """Return `function` as one of double-precision tensors, with a gradient in the last of them.
+
+    Args:
+        name: What to call it in an error.
+        function: Takes tensors of double or of single precision, or else NumPy arrays.
+        spread: The scale of each axis of its last argument, (D,).
+        *sample: Arguments on which to find out which kind it takes.
+    """
+    if not callable(function):
+        raise TypeError(f"{name} must be a function or a module, got {function!r}")
+    failures = []
+    for dtype in (torch.float64, torch.float32):
+        own = function
+        if isinstance(function, nn.Module):
+            own = copy.deepcopy(function).to("cpu", dtype).eval().requires_grad_(False)
+        wrapped = functools.partial(_in_torch, own, dtype)
+        try:
+            with torch.enable_grad():
+                result = wrapped(*sample[:-1], sample[-1].clone().requires_grad_())
+            if result.requires_grad:
+                return wrapped
+            # It takes tensors but hides its gradient, as by `detach`.
+            function = functools.partial(_through_tensors, wrapped)
+            break
+        except Exception as error:  # Code for arrays may fail on a tensor in any way.
+            failures.append(error)
+    wrapped = functools.partial(_in_numpy, function, spread)
+    try:
+        wrapped(*sample)
+    except Exception as error:
+        shapes = " and ".join(str(tuple(part.shape)) for part in sample)
+        on_tensors = f"on tensors ({failures[0]!r}) and " if failures else ""
+        raise ValueError(
+            f"{name} must take a batch, here of shape {shapes}, as tensors or as NumPy arrays. "
+            f"It failed {on_tensors}on arrays ({error!r})."
+        ) from error
+    return wrapped
+
+
+def _through_tensors(function: Function, *arrays: np.ndarray) -> np.ndarray:
+    return function(*map(torch.from_numpy, arrays)).numpy()
+
+
+def constraint_by_rows(
+    constraint: Any, outcomes: Tensor, sample: Tensor, units: Units
+) -> Callable[[Tensor], Linearised]:
+    """Return a function from the rows (M,) of standard designs (M, 1, D) to their constraint.
+
+    Args:
+        constraint: The user's function of outcomes and designs.
+        outcomes: All the wanted outcomes, (N, P).
+        sample: A few designs, (K, D), on which to try the function.
+        units: Those of the designs.
+    """
+
+    def tried(x: Tensor) -> Function:
+        y = sample.expand(len(x), -1, -1)
+        function = differentiable("constraint", constraint, units.read()[1], x, y)
+        violations_of(function, x, lambda y: y)(y)
+        return function
+
+    try:
+        # A batch of another length than X's shows whether the function holds data for each row.
+        function = tried(outcomes[:1].expand(4 if len(outcomes) == 2 else 2, -1))
+        return lambda rows: violations_of(function, outcomes[rows], units.place)
+    except ValueError:
+        function = tried(outcomes)
+
+    def with_every_row(rows: Tensor, y: Tensor) -> Tensor:
+        slots = torch.arange(len(rows)) - torch.searchsorted(rows, rows)
+        table = sample[0].repeat(len(outcomes), int(slots.max()) + 1, 1)
+        return function(outcomes, table.index_put((rows, slots), y[:, 0]))[rows, slots][:, None]
+
+    return lambda rows: violations_of(with_every_row, rows, units.place)

@@ -1,0 +1,301 @@
+"""The scikit-learn interface to inverse problems: K designs that each give the wanted outcome."""
+
+import contextlib
+import copy
+import math
+import os
+import warnings
+from collections.abc import Callable
+from typing import Any, Self
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from sklearn.utils.validation import check_is_fitted
+from torch import Tensor
+from tqdm import tqdm
+
+from spenlib.checks import check_count, check_device, check_fits, check_number
+from spenlib.continuous.residuals import ResidualEnergy
+from spenlib.estimators import storage
+from spenlib.estimators.base import SetEstimator
+from spenlib.estimators.functions import constraint_by_rows, differentiable
+from spenlib.estimators.scaling import Scaling, column_units
+from spenlib.estimators.search import Search, tolerance_for
+from spenlib.estimators.surrogate import BATCH, MOST_ROWS, InverseNetwork
+from spenlib.estimators.tables import as_table, numbers
+from spenlib.randomness import permutation, seeded
+from spenlib.threads import threads_for
+from spenlib.units import Units
+
+# Columns of y whose spreads are further apart than this are taken to be in different units.
+_COMPARABLE = 20.0
+# The most rows that are solved at a time, and their most starts times a layer's or Jacobian's size.
+_ROWS, _CELLS = 1024, 2**20
+
+
+def _weights(designs: np.ndarray, spread: np.ndarray) -> Tensor:
+    """Return how much each standardised column of the designs counts in the Oracle-K cost."""
+    varies = np.ptp(designs, axis=0) > 0
+    relative = varies * spread / spread[varies].max(initial=np.finfo(float).tiny)
+    if not varies.any() or relative[varies].min() < 1 / _COMPARABLE:
+        return torch.ones(len(spread))
+    return torch.tensor(relative / np.sqrt(np.square(relative[varies]).mean()))
+
+
+def _limits(bounds: Any, designs: np.ndarray) -> np.ndarray:
+    """Return the least and the greatest design, (2, D)."""
+    if bounds is None:
+        return np.stack([designs.min(0), designs.max(0)])
+    with contextlib.suppress(TypeError, ValueError):
+        low, high = (np.broadcast_to(np.array(end, float), designs[0].shape) for end in bounds)
+        if (low <= high).all():
+            return np.stack([low, high])
+    raise ValueError(
+        f"bounds must be (low, high) with low <= high, each one number or {designs.shape[1]} of "
+        f"them, got {bounds!r}"
+    )
+
+
+class InverseRegressor(SetEstimator):
+    """Finds K different designs y that each give a wanted outcome X.
+
+    It learns the forward map from designs to outcomes, unless you give it. K heads, trained on the
+    Oracle-K cost, propose starts that are spread over the solutions, and :class:`GaussNewton` takes
+    each of them down the :class:`ResidualEnergy`. Further starts are the designs of the training
+    rows with the nearest outcomes, so the fitted model holds up to 20,000 of those rows.
+
+    Each column may have its own units. Answers are spread by squared distance in y, unless the
+    spreads of its columns differ over twentyfold: then each is first divided by its spread.
+
+    Args:
+        k: The number of answers for which the heads are trained.
+        forward: A function or a module from designs (N, D) to outcomes (N, P), in your units.
+            It is given tensors. If it fails on those or has no gradient, it is given NumPy arrays,
+            and each gradient takes 2 D more calls. It may return NaN where it does not apply.
+        bounds: The least and the greatest design, each one number or one for each column. By
+            default, the range of the training designs.
+        width: The width of the hidden layers.
+        max_steps: The length of the forward model's training. The heads take half as many.
+        validation_fraction: The share of rows held out to choose weights and to learn the error.
+        random_state: A seed, for a repeatable fit.
+        device: Where to train. The fitted model lives on the CPU.
+        progress: Whether to show progress bars.
+
+    Attributes:
+        n_features_in_: The number of outcome columns, P.
+        feature_names_in_: Their names, if X had them. Later tables must have the same.
+        n_outputs_: The number of design columns, D.
+        bounds_: The least and the greatest value of each of them.
+        forward_error_: For each outcome column, the forward model's root mean squared error on
+            the held-out rows, which includes any noise in them.
+    """
+
+    _KIND = "InverseRegressor"
+    _SAVED = (*SetEstimator._SAVED, "bounds_", "forward_error_", "tolerance_", "units_", "given_")
+    model_: InverseNetwork
+
+    def __init__(
+        self,
+        k: int = 8,
+        *,
+        forward: Callable[..., Any] | None = None,
+        bounds: tuple[ArrayLike, ArrayLike] | None = None,
+        width: int = 64,
+        max_steps: int = 8000,
+        validation_fraction: float = 0.1,
+        random_state: Any = None,
+        device: str = "cpu",
+        progress: bool = False,
+    ) -> None:
+        self.k = k
+        self.forward = forward
+        self.bounds = bounds
+        self.width = width
+        self.max_steps = max_steps
+        self.validation_fraction = validation_fraction
+        self.random_state = random_state
+        self.device = device
+        self.progress = progress
+
+    def _units(self) -> tuple[Units, Units]:
+        """Return the units of the outcomes and of the designs."""
+        return Units(*self.units_["X"]), Units(*self.units_["y"])
+
+    def _standard_forward(self, model: InverseNetwork) -> Callable[[Tensor], Tensor]:
+        if not self.given_:
+            return model.surrogate
+        (x_units, y_units), sample = self._units(), model.designs[:3].double()
+        given = differentiable("forward", self.forward, y_units.read()[1], y_units.place(sample))
+        energy, (mean, scale) = ResidualEnergy(given), x_units.read()
+        return lambda y: energy.residuals(mean[None], y_units.place(y)[None])[0] / scale
+
+    def forward_model(self) -> Callable[[Tensor], Tensor]:
+        """Return the learned or given map from designs (..., D) to outcomes (..., P).
+
+        It takes tensors in your units and has a gradient, so it suits :class:`ResidualEnergy`.
+        """
+        check_is_fitted(self)
+        forward, (x_units, y_units) = self._standard_forward(self.model_), self._units()
+
+        def in_own_units(y: Tensor) -> Tensor:
+            standard = forward(y_units.standardise(y).reshape(-1, y.shape[-1]))
+            return x_units.place(standard).to(y.dtype).view(*y.shape[:-1], -1)
+
+        return in_own_units
+
+    def _fit(self, X: ArrayLike, y: ArrayLike) -> None:
+        k, width = check_count("k", self.k), check_count("width", self.width)
+        share = check_number("validation_fraction", self.validation_fraction, 0, 1, open=True)
+        steps, device = check_count("max_steps", self.max_steps), check_device(self.device)
+        outcomes, designs = self._read(X, y)
+        rows, held = len(designs), math.ceil(share * len(designs))
+        if rows - held < k:
+            raise ValueError(
+                f"k={k} answers need at least {k} rows besides the validation split, but X has "
+                f"{rows} sample(s)"
+            )
+        check_fits(f"k={k} at width {width}", 16 * width * (width + k * designs.shape[1]), device)
+        self.bounds_, self.given_ = _limits(self.bounds, designs).tolist(), self.forward is not None
+        self.units_ = {"X": column_units(outcomes).tolist(), "y": column_units(designs).tolist()}
+        self.scaling_ = Scaling.fit(outcomes, designs)
+        with torch.inference_mode(False), threads_for(BATCH * 3 * width):
+            self._train(outcomes, designs, held, steps, device)
+
+    def _train(
+        self, outcomes: np.ndarray, designs: np.ndarray, held: int, steps: int, device: torch.device
+    ) -> None:
+        generator, (x_units, y_units) = self._generator(), self._units()
+        order, kept = permutation(len(designs), generator), min(len(designs), MOST_ROWS)
+        x, y = x_units.standardise(_doubles(outcomes)), y_units.standardise(_doubles(designs))
+        x, y = x[order], y[order]
+        features = len(self.scaling_.x_mean)
+        sizes = features, x.shape[1], y.shape[1], int(self.k), int(self.width), kept
+        model = self.model_ = InverseNetwork(*sizes, generator)
+        model.outcomes.copy_(x[:kept])
+        model.designs.copy_(y[:kept])
+        model.weights.copy_(_weights(designs, y_units.read()[1].numpy()))
+        forward = self._standard_forward(model)
+        forward(y[:3])  # A model that returns the wrong shape is refused before any training.
+
+        def for_surrogate(*pair: Tensor) -> list[Tensor]:
+            return [part.float().to(device) for part in pair]
+
+        def for_heads(x: Tensor, y: Tensor, most: int) -> list[Tensor]:
+            x, y = model.jittered(x, y, most, generator)
+            return for_surrogate(self.scaling_.inputs(x_units.place(x).numpy()), y)
+
+        data, validation = (x[held:], y[held:]), (x[:held], y[:held])
+        options, half = {"generator": generator, "progress": self.progress}, math.ceil(steps / 2)
+        # Beside a given forward model, the surrogate only guides the heads.
+        steps = half if self.given_ else steps
+        model.surrogate.fit(for_surrogate(*data), for_surrogate(*validation), steps, **options)
+        model.fit(for_heads(*data, half * BATCH), for_heads(*validation, half), half, **options)
+        squares = (forward(y[:held]).detach() - x[:held]).square().nan_to_num(torch.nan, torch.nan)
+        if squares.isnan().any(1).all():
+            raise ValueError("forward must be finite for the training designs, but returned NaN")
+        self.forward_error_ = (squares.nanmean(0).sqrt() * x_units.read()[1]).tolist()
+        self.tolerance_ = tolerance_for(squares)
+
+    def _search(self, model: InverseNetwork) -> Search:
+        x_units, y_units = self._units()
+        noise = (_doubles(self.forward_error_) / x_units.read()[1]).square()
+        variance = (lambda _: noise) if self.given_ else model.surrogate.variance
+        low, high = y_units.standardise(_doubles(self.bounds_))
+        return Search(self._standard_forward(model), variance, low, high, self.tolerance_)
+
+    def predict(
+        self,
+        X: ArrayLike,
+        k: int | None = None,
+        constraint: Callable[..., Any] | None = None,
+        *,
+        start: ArrayLike | None = None,
+        return_error: bool = False,
+    ) -> Any:
+        """Return k designs for each outcome, (N, k, D), best first and inside the bounds.
+
+        Where fewer than k different designs give the outcome, they are followed by repeats. Where
+        none does, the answers are the nearest misses, and their errors say so.
+
+        Args:
+            X: The wanted outcomes, (N, P).
+            k: The number of answers, which may be more or fewer than were trained.
+            constraint: Maps outcomes (B, P) and designs (B, K, D), in your units, to violations
+                (B, K, C) that are zero where a design is allowed. Like `forward`, it may be
+                written for tensors or for arrays.
+            start: Designs (N, at least k, D) from which alone to descend, such as a robot's
+                present pose. Then k is by default their number.
+            return_error: Whether to return also the expected root mean squared error of each
+                answer in each outcome column, (N, k, P), in your units. It adds the forward
+                model's own error to the residual. It is infinite for an answer that breaks the
+                constraint, or for which `forward` returns NaN.
+
+        Warns:
+            UserWarning: Some answers have an infinite error, and `return_error` is off.
+        """
+        check_is_fitted(self)
+        model, dim, (x_units, y_units) = self.model_, self.n_outputs_, self._units()
+        given = None if start is None else _doubles(start)
+        usual = given.shape[1] if given is not None and given.ndim == 3 else model.k
+        k = usual if k is None else check_count("k", k)
+        result, _ = self._chunks(X, k, dim + self.n_features_in_)
+        if given is not None and not (
+            given.shape == (len(result), max(usual, k), dim) and given.isfinite().all()
+        ):
+            raise ValueError(
+                f"start must be finite and of shape ({len(result)}, at least {k}, {dim}), got "
+                f"shape {tuple(given.shape)}"
+            )
+        cells = max(model.sizes["width"], k, dim * max(dim, self.n_features_in_)) * max(k, usual)
+        bar = tqdm(total=len(result), desc="solving", disable=not self.progress, leave=False)
+        with torch.inference_mode(False), torch.no_grad(), bar:
+            # In single precision, a row's answers would depend on the rows that come with it.
+            model = copy.deepcopy(model).double()
+            search, outcomes = self._search(model), _doubles(numbers("X", as_table(X)))
+            x = x_units.standardise(outcomes)
+            if constraint is not None:
+                sample = y_units.place(model.designs[:3].double())
+                search.constraint = constraint_by_rows(constraint, outcomes, sample, y_units)
+            for rows in torch.arange(len(x)).split(min(_CELLS // cells + 1, _ROWS)):
+                if given is None:
+                    starts = model(self.scaling_.inputs(outcomes[rows].numpy()).double())
+                    found, squares = search(x, rows, starts, k, model.neighbours)
+                else:
+                    found, squares = search(x, rows, y_units.standardise(given[rows]), k)
+                both = y_units.place(found), squares.sqrt() * x_units.read()[1]
+                result[rows.numpy()] = torch.cat(both, -1).numpy()
+                bar.update(len(rows))
+        designs, errors = result[..., :dim].clip(*self.bounds_), result[..., dim:].copy()
+        if not return_error and (failed := np.isinf(errors).any(-1)).any():
+            warnings.warn(
+                f"{failed.sum()} of {failed.size} answers, first in row {failed.any(1).argmax()}, "
+                "break the constraint or make forward return NaN: no better design was found. "
+                "With return_error=True their errors are infinite.",
+                stacklevel=2,
+            )
+        return (designs, errors) if return_error else designs
+
+    def _saved_parameters(self) -> dict[str, Any]:
+        bounds = None if self.bounds is None else self.bounds_
+        return super()._saved_parameters() | {"forward": None, "bounds": bounds}
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], forward: Callable[..., Any] | None = None) -> Self:
+        """Read a model written by :meth:`save`. Files hold no code, so give any `forward` again."""
+        header, tensors = storage.load(path, cls._KIND)
+        estimator = cls(**header["parameters"] | {"forward": forward})
+        estimator._restore(header, tensors)
+        if estimator.given_ != (forward is not None):
+            raise ValueError(
+                f"forward must be {'given' if estimator.given_ else 'None'}, as it was when "
+                f"{path} was fitted, got {forward!r}"
+            )
+        with torch.inference_mode(False):
+            estimator.model_ = InverseNetwork(**header["sizes"], generator=seeded(0)).eval()
+            estimator.model_.requires_grad_(False).load_state_dict(tensors)
+        return estimator
+
+
+def _doubles(values: Any) -> Tensor:
+    return torch.from_numpy(np.array(values, np.float64, order="C"))

@@ -1,0 +1,149 @@
+"""Finding K good and different designs for each outcome, in standard units."""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from spenlib.continuous.constraints import MET, Linearised, Projection
+from spenlib.continuous.landscape import landscape_of
+from spenlib.continuous.residuals import GaussNewton, ResidualEnergy
+
+# Designs are the same if they are this near, in standard deviations.
+_SAME = 1e-3
+# The steps in each spell of descent. A start gets another spell if its squared residual fell to
+# this share, and is not yet this small a share of the tolerance.
+_SPELLS, _PROGRESS, _FINE = (3, 4, 6, 8, 12, 16), 0.9, 1e-6
+# The first step of a spell is at most two standard deviations long.
+_DAMPING = 0.5
+# The most times that spare starts are tried, and the fewest that are tried at a time.
+_RETRIES, _FEWEST = 3, 8
+# An answer is good if its squared error is within so many times that of a held-out row, or is a
+# negligible share of the outcomes' variance. Failing that, if it is alike to the best answer's.
+_USUAL, _NEGLIGIBLE, _ALIKE = 10.0, 1e-5, 2.0
+
+
+def tolerance_for(squares: Tensor) -> float:
+    """Return the error up to which an answer is good, from those (N, P) of held-out rows."""
+    return max(_NEGLIGIBLE, _USUAL * float(squares.mean(1).nanmean()))
+
+
+class Answers(NamedTuple):
+    """Designs (B, K, D) and their expected squared errors (B, K, P)."""
+
+    designs: Tensor
+    squares: Tensor
+
+    def by(self, key: Tensor, k: int | None = None) -> "Answers":
+        """Return the k of least `key` (B, K), in order. Ties stay as they are."""
+        order = key.argsort(dim=1, stable=True)[:, :k, None]
+        return Answers(*(part.take_along_dim(order, 1) for part in self))
+
+    def ranked(self) -> "Answers":
+        """Sort by error."""
+        return self.by(self.squares.mean(-1))
+
+
+@dataclass
+class Search:
+    """Descends from given starts, and replaces the answers that fail or repeat another.
+
+    Attributes:
+        forward: Maps designs (N, D) to outcomes (N, P).
+        variance: Maps designs (..., D) to the forward model's own squared error, (..., P).
+        low: The least value of each axis of a design, (D,).
+        high: The greatest.
+        tolerance: The mean squared error up to which an answer is good.
+        constraint: Given the row of each design (N, 1, D), returns their constraint.
+    """
+
+    forward: Callable[[Tensor], Tensor]
+    variance: Callable[[Tensor], Tensor]
+    low: Tensor
+    high: Tensor
+    tolerance: float
+    constraint: Callable[[Tensor], Linearised] | None = None
+
+    def _inside(self, y: Tensor) -> Tensor:
+        return y.clamp(self.low, self.high)
+
+    def _projection(self, rows: Tensor) -> Projection:
+        given = self.constraint(rows) if self.constraint else None
+
+        def violations(y: Tensor) -> tuple[Tensor, Tensor]:
+            bounds = y - self._inside(y), torch.ones_like(y).diag_embed()
+            if given is None:
+                return bounds
+            values, jacobian = given(y)
+            return torch.cat([bounds[0], values], -1), torch.cat([bounds[1], jacobian], -2)
+
+        return Projection(violations)
+
+    def _descend(self, x: Tensor, rows: Tensor, starts: Tensor) -> Answers:
+        """Descend from starts (B, K, D) for ``x[rows]``. An answer that fails has infinite error."""
+        # A simulator never sees a design outside the bounds, even on trial.
+        energy = ResidualEnergy(lambda y: self.forward(y + (self._inside(y) - y).detach()))
+        y = self._inside(starts.to(x)).flatten(0, 1)[:, None]
+        rows, busy = rows.repeat_interleave(starts.shape[1]), torch.arange(len(y))
+        squares = y.new_full((len(y), 1, x.shape[1]), torch.inf)
+        for steps in _SPELLS:
+            wanted, projection = x[rows[busy]], self._projection(rows[busy])
+            landscape = landscape_of(energy, wanted, y[busy])._replace(projection=projection)
+            (ends,) = deque(GaussNewton(steps, damping=_DAMPING)(landscape, y[busy]), maxlen=1)
+            ends = self._inside(projection.finish(ends) if self.constraint else ends)
+            now = energy.residuals(wanted, ends).square().nan_to_num(torch.inf, torch.inf)
+            now[projection.distance(ends) > MET] = torch.inf
+            miss, before = now.mean((1, 2)), squares[busy].mean((1, 2))
+            y[busy], squares[busy] = ends, now
+            hopeful = (miss < _PROGRESS * before) | (steps == _SPELLS[0])
+            if not len(busy := busy[hopeful & (miss > _FINE * self.tolerance)]):
+                break
+        designs = y.view_as(starts)
+        return Answers(
+            designs, squares.view(*starts.shape[:2], -1) + self.variance(designs)
+        ).ranked()
+
+    def _grades(self, answers: Answers) -> Tensor:
+        """Return 0 for a good answer, 1 for a repeat of an earlier one, and more for the others."""
+        errors = answers.squares.mean(-1)
+        good = errors.isfinite() & (errors <= (_ALIKE * errors.amin(1, True)).clamp(self.tolerance))
+        near = (torch.cdist(answers.designs, answers.designs) < _SAME) & good[:, None]
+        return near.tril(-1).any(-1).to(errors).where(good, 2 + errors)
+
+    def __call__(
+        self,
+        x: Tensor,
+        rows: Tensor,
+        starts: Tensor,
+        k: int,
+        spares: Callable[[Tensor, int, int], Tensor] | None = None,
+    ) -> Answers:
+        """Return k answers for each of some outcomes, best first.
+
+        Args:
+            x: All the outcomes, (N, P).
+            rows: Those to solve, (B,).
+            starts: The starts to try first, (B, any number, D).
+            k: The number of answers.
+            spares: Maps outcomes, the number of spare starts used and the number wanted to more.
+        """
+        used = max(k - starts.shape[1], 0)
+        if used and spares:
+            starts = torch.cat([starts, spares(x[rows], 0, used)], 1)
+        found = self._descend(x, rows, starts)
+        found = found.by(self._grades(found), k)
+        for retry in range(_RETRIES):
+            wanting = (self._grades(found) > 0) | (found.squares.mean(-1) > self.tolerance)
+            if not (spares and (again := wanting.any(1)).any()):
+                break
+            count = max(_FEWEST, k // 4) << retry
+            more = self._descend(x, rows[again], spares(x[rows[again]], used, count))
+            # Earlier answers stay if they are good, because the heads' cover the solutions best.
+            pool = Answers(*(torch.cat([a[again], b], 1) for a, b in zip(found, more, strict=True)))
+            found.designs[again], found.squares[again] = pool.by(self._grades(pool), k)
+            used += count
+        found = found.ranked()
+        return found.by(self._grades(found))
