@@ -1,11 +1,13 @@
 """The studies of the chapter on inverse problems: the benchmark, steering, and an arm in space."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from scipy.spatial import distance
+from sklearn.cluster import KMeans
 
 import spenlib as sl
 from notebooks.support import inverse_rivals as rivals
@@ -67,12 +69,13 @@ def tuning_trial(task: str, rows: int, seed: int, device: str) -> list[Row]:
 
 
 def trial(
-    task: str, rows: int, tests: int, settings: Mapping[str, float], seed: int, device: str
+    settings: Sequence[Row], task: str, rows: int, tests: int, seed: int, device: str
 ) -> list[Row]:
     """Fit every method to the same pairs, and ask each for 8 answers and, if it can, for 50."""
     problem, fit_seconds = _fitted(tasks.TASKS[task], rows, seed, device=device)
     X, y = tasks.TASKS[task].pairs(tests, seed, 1)
-    solvers = {name: fit(problem, settings[name]) for name, (fit, _) in CANDIDATES.items()}
+    chosen = {row["method"]: row["setting"] for row in settings if row["task"] == task}
+    solvers = {name: fit(problem, chosen[name]) for name, (fit, _) in CANDIDATES.items()}
     starts = {name: solvers[name] for name in ("K heads", "tandem")}
     starts |= {"nearest rows": rivals.nearest(problem), "random rows": rivals.scattered(problem)}
     solvers |= {f"{name} + descent": rivals.then_descent(problem, s) for name, s in starts.items()}
@@ -141,6 +144,34 @@ def robot_trial(rows: int, tests: int, seed: int, device: str) -> list[Row]:
         row = {"method": method, "starts": count, "valid": good, "oracle": _oracle(designs, y)}
         return row | {"seconds": seconds}
 
-    ours, same = run(OURS, K), run("8 random starts", K)
+    ours, same = run(OURS, K), run("random starts", K)
     count = max(int(np.ceil(K * ours["seconds"] / same["seconds"])), K)
-    return [ours, same, run("random starts, equal time", count)]
+    return [ours, run("random starts, equal time", count), run("random starts, 32", 32)]
+
+
+def floor_trial(seed: int, device: str) -> Row:
+    """Find what validity itself costs on the sine task, given all the solutions that one wants.
+
+    At 20 outcomes, 8 points are fitted to 1,500 solutions and judged on as many more: free points
+    by k-means, and points that are themselves solutions by swapping one at a time.
+    """
+    X, y = tasks.TASKS["sine"].pairs(1_000_000, seed, 3)
+    costs = []
+    for outcome in np.quantile(X, (np.arange(20) + 0.5) / 20):
+        near = y[np.sort(np.abs(X[:, 0] - outcome).argpartition(3000)[:3000])]
+        fitted, fresh = np.split(near, 2)
+        table, trials = distance.cdist(fitted[:400], fitted, "sqeuclidean"), []
+        for restart in range(5):
+            means = KMeans(K, n_init=2, random_state=restart).fit(fitted)
+            chosen = list(distance.cdist(means.cluster_centers_, fitted[:400]).argmin(1))
+            for _ in range(4 * K):
+                others = table[chosen[1:]].min(0)
+                chosen = [*chosen[1:], np.minimum(table, others).mean(1).argmin()]
+            trials.append((means.cluster_centers_, fitted[chosen]))
+        best = [min(sets, key=lambda one: _cost(one, fitted)) for sets in zip(*trials, strict=True)]
+        costs.append([_cost(points, fresh) for points in best])
+    return dict(zip(("free", "valid"), np.mean(costs, 0), strict=True))
+
+
+def _cost(points: np.ndarray, targets: np.ndarray) -> float:
+    return float(distance.cdist(points, targets, "sqeuclidean").min(0).mean())

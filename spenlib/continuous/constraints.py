@@ -76,7 +76,7 @@ class Projection:
         self.violations = violations
 
     def _gaps(self, u: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Return each boundary's signed distance and unit normal, and whether it is out of sight."""
+        """Return each boundary's signed distance and unit normal, and where those are unknown."""
         values, jacobian = self.violations(u)
         # Dividing by the largest slope first keeps the squares of any units within range.
         largest = jacobian.detach().abs().amax(-1)

@@ -1,4 +1,4 @@
-"""Where outputs live: a box, a product of simplices or of circles, or all of space around a Gaussian."""
+"""Where outputs live: a box, simplices, circles, or all of space around a Gaussian."""
 
 import copy
 import math

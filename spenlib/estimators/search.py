@@ -23,7 +23,7 @@ _DAMPING = 0.5
 _RETRIES, _FEWEST = 3, 8
 # An answer is good if its squared error is within so many times that of a held-out row, or is a
 # negligible share of the outcomes' variance. Failing that, if it is alike to the best answer's.
-_USUAL, _NEGLIGIBLE, _ALIKE = 10.0, 1e-5, 2.0
+_USUAL, _NEGLIGIBLE, _ALIKE = 4.0, 1e-5, 2.0
 
 
 def tolerance_for(squares: Tensor) -> float:
@@ -83,7 +83,7 @@ class Search:
         return Projection(violations)
 
     def _descend(self, x: Tensor, rows: Tensor, starts: Tensor) -> Answers:
-        """Descend from starts (B, K, D) for ``x[rows]``. An answer that fails has infinite error."""
+        """Descend from starts (B, K, D) for ``x[rows]``. One that fails has infinite error."""
         # A simulator never sees a design outside the bounds, even on trial.
         energy = ResidualEnergy(lambda y: self.forward(y + (self._inside(y) - y).detach()))
         y = self._inside(starts.to(x)).flatten(0, 1)[:, None]

@@ -187,7 +187,7 @@ class InverseNetwork(nn.Module):
         self.cpu()
 
     def neighbours(self, x: Tensor, first: int, count: int) -> Tensor:
-        """Return the designs of the rows nearest to outcomes x, from rank `first`, (B, count, D)."""
+        """Return designs (B, count, D) of the rows nearest to outcomes x, from rank `first`."""
         rows, ranks = len(self.outcomes), torch.arange(first, first + count)
         distances = torch.cdist(x, self.outcomes.to(x))
         nearest = distances.topk(min(first + count, rows), largest=False).indices
