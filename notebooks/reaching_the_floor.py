@@ -89,7 +89,7 @@ for name, aid in aids.items():
 # ## Results at K = 8
 #
 # Every row uses the hypernetwork or the K-head network, 2,000 updates, and the best on validation of
-# the same two learning rates. The energy starts twice as steep as in Table 1, to separate neighbouring
+# the same two learning rates. The energy starts twice as steep as by default, to separate neighbouring
 # cells, and so the steps start small. Rows with gradient descent or heads have ten seeds, and the others five.
 
 # %% tags=["hide-input", "nbval-ignore-output"]

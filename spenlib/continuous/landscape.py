@@ -175,12 +175,17 @@ def landscape_of(energy: Energy, x: Tensor, y: Tensor) -> Landscape:
             raise ValueError("the energy has no gradient in y: it detaches y or does not use it")
         return slope
 
+    expansion = _expander(energy, x)
     if torch.compiler.is_exporting():
-        # Export loses track of the tensors that autograd saves, but can follow a traced copy.
-        from torch.fx.experimental.proxy_tensor import make_fx
+        return Landscape(value, _traced(gradient), expansion and _traced(expansion))
+    return Landscape(value, gradient, expansion)
 
-        return Landscape(value, lambda y: make_fx(gradient)(y)(y), _expander(energy, x))
-    return Landscape(value, gradient, _expander(energy, x))
+
+def _traced(function: Callable[[Tensor], Any]) -> Callable[[Tensor], Any]:
+    """Export loses track of the tensors that autograd saves, but can follow a traced copy."""
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    return lambda y: make_fx(function)(y)(y)
 
 
 def _norms(energy: Energy) -> list[nn.Module]:

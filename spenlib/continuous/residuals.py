@@ -109,7 +109,8 @@ class GaussNewton(nn.Module):
             its inverse, in the units of the region.
     """
 
-    default_step = True
+    # It works in the region's units, whatever those of the energy.
+    default_step = scale_free = True
 
     def __init__(self, steps: int = 5, *, damping: float = 1.0) -> None:
         super().__init__()

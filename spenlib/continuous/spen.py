@@ -120,7 +120,8 @@ class RandomizedSPEN(Trainable):
             self.coordinates.follow(energy.region, self.domain)
         # A step size given for an energy of the user's own is in that energy's units.
         elif isinstance(starts, Starts) and getattr(self.optimizer, "default_step", False):
-            self.coordinates.follow(starts.region, self.domain, measure=True)
+            measure = not getattr(self.optimizer, "scale_free", False)
+            self.coordinates.follow(starts.region, self.domain, measure=measure)
         else:
             self.coordinates.follow(None, self.domain)
         self._shared = self._settings()
