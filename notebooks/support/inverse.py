@@ -96,6 +96,21 @@ def trial(
     return results
 
 
+def speed_trial(
+    settings: Sequence[Row], task: str, rows: int, tests: int, seed: int, device: str
+) -> list[Row]:
+    """Time eight answers from the estimator and from Neural Adjoint, on five sets of outcomes."""
+    problem = _fitted(tasks.TASKS[task], rows, seed, device=device)[0]
+    chosen = {row["method"]: row["setting"] for row in settings if row["task"] == task}
+    adjoint, results = rivals.adjoint(problem, chosen["Neural Adjoint"]), []
+    for repeat in range(5):
+        X = tasks.TASKS[task].pairs(tests, seed, 1, repeat + 1)[0]
+        designs, ours = _timed(problem.estimator.predict, X)
+        valid = 100 * (tasks.TASKS[task].errors(X, designs) < VALID).mean()
+        results.append({"ours": ours, "adjoint": _timed(adjoint, X, K)[1], "valid": valid})
+    return results
+
+
 def allowed_and_valid(task: tasks.Task, X: np.ndarray, designs: np.ndarray, constraint: Any) -> Any:
     """Mark the answers that meet the constraint and give their outcome, (N, K)."""
     violations = constraint(torch.tensor(X), torch.tensor(designs)).abs().amax(-1).numpy()

@@ -21,7 +21,7 @@ Linearised = Callable[[Tensor], tuple[Tensor, Tensor]]
 MET = 1e-4
 """A point meets its constraints if it is this near to doing so, in the region's units."""
 # Newton's steps after each step of an optimizer, and after the last.
-_ROUNDS, _FINAL_ROUNDS = 3, 12
+ROUNDS, _FINAL_ROUNDS = 3, 12
 # How far past a boundary a step aims, so that rounding leaves the point on the allowed side.
 _MARGIN = 1e-6
 # A violation has no slope on the allowed side, so it is read this share of the way along a step.
@@ -102,7 +102,7 @@ class Projection:
         gaps, normals, _ = self._gaps(probe)
         return _moved(u, gaps + times(normals, u - probe), normals, freedom)
 
-    def __call__(self, u: Tensor, freedom: Tensor | None = None, rounds: int = _ROUNDS) -> Tensor:
+    def __call__(self, u: Tensor, freedom: Tensor | None = None, rounds: int = ROUNDS) -> Tensor:
         """Project, in the metric whose inverse is `freedom` (B, K, D, D) if that is given."""
         normals = None
         for _ in range(rounds):

@@ -1,7 +1,6 @@
 """The scikit-learn interface to inverse problems: K designs that each give the wanted outcome."""
 
 import contextlib
-import copy
 import math
 import os
 import warnings
@@ -122,10 +121,10 @@ class InverseRegressor(SetEstimator):
         """Return the units of the outcomes and of the designs."""
         return Units(*self.units_["X"]), Units(*self.units_["y"])
 
-    def _standard_forward(self, model: InverseNetwork) -> Callable[[Tensor], Tensor]:
+    def _standard_forward(self) -> Callable[[Tensor], Tensor]:
         if not self.given_:
-            return model.surrogate
-        (x_units, y_units), sample = self._units(), model.designs[:3].double()
+            return self.model_.surrogate
+        (x_units, y_units), sample = self._units(), self.model_.designs[:3].double()
         given = differentiable("forward", self.forward, y_units.read()[1], y_units.place(sample))
         energy, (mean, scale) = ResidualEnergy(given), x_units.read()
         return lambda y: energy.residuals(mean[None], y_units.place(y)[None])[0] / scale
@@ -136,7 +135,7 @@ class InverseRegressor(SetEstimator):
         It takes tensors in your units and has a gradient, so it suits :class:`ResidualEnergy`.
         """
         check_is_fitted(self)
-        forward, (x_units, y_units) = self._standard_forward(self.model_), self._units()
+        forward, (x_units, y_units) = self._standard_forward(), self._units()
 
         def in_own_units(y: Tensor) -> Tensor:
             standard = forward(y_units.standardise(y).reshape(-1, y.shape[-1]))
@@ -175,7 +174,7 @@ class InverseRegressor(SetEstimator):
         model.outcomes.copy_(x[:kept])
         model.designs.copy_(y[:kept])
         model.weights.copy_(_weights(designs, y_units.read()[1].numpy()))
-        forward = self._standard_forward(model)
+        forward = self._standard_forward()
         forward(y[:3])  # A model that returns the wrong shape is refused before any training.
 
         def for_surrogate(*pair: Tensor) -> list[Tensor]:
@@ -197,12 +196,12 @@ class InverseRegressor(SetEstimator):
         self.forward_error_ = (squares.nanmean(0).sqrt() * x_units.read()[1]).tolist()
         self.tolerance_ = tolerance_for(squares)
 
-    def _search(self, model: InverseNetwork) -> Search:
+    def _search(self) -> Search:
         x_units, y_units = self._units()
         noise = (_doubles(self.forward_error_) / x_units.read()[1]).square()
-        variance = (lambda _: noise) if self.given_ else model.surrogate.variance
+        variance = (lambda _: noise) if self.given_ else self.model_.surrogate.variance
         low, high = y_units.standardise(_doubles(self.bounds_))
-        return Search(self._standard_forward(model), variance, low, high, self.tolerance_)
+        return Search(self._standard_forward(), variance, low, high, self.tolerance_)
 
     def predict(
         self,
@@ -250,20 +249,18 @@ class InverseRegressor(SetEstimator):
         cells = max(model.sizes["width"], k, dim * max(dim, self.n_features_in_)) * max(k, usual)
         bar = tqdm(total=len(result), desc="solving", disable=not self.progress, leave=False)
         with torch.inference_mode(False), torch.no_grad(), bar:
-            # In single precision, a row's answers would depend on the rows that come with it.
-            model = copy.deepcopy(model).double()
-            search, outcomes = self._search(model), _doubles(numbers("X", as_table(X)))
+            search, outcomes = self._search(), _doubles(numbers("X", as_table(X)))
             x = x_units.standardise(outcomes)
             if constraint is not None:
                 sample = y_units.place(model.designs[:3].double())
                 search.constraint = constraint_by_rows(constraint, outcomes, sample, y_units)
             for rows in torch.arange(len(x)).split(min(_CELLS // cells + 1, _ROWS)):
                 if given is None:
-                    starts = model(self.scaling_.inputs(outcomes[rows].numpy()).double())
-                    found, squares = search(x, rows, starts, k, model.neighbours)
+                    starts = model(self.scaling_.inputs(outcomes[rows].numpy()))
+                    found = search(x, rows, starts, k, model.neighbours)
                 else:
-                    found, squares = search(x, rows, y_units.standardise(given[rows]), k)
-                both = y_units.place(found), squares.sqrt() * x_units.read()[1]
+                    found = search(x, rows, y_units.standardise(given[rows]), k)
+                both = y_units.place(found.designs), found.squares.sqrt() * x_units.read()[1]
                 result[rows.numpy()] = torch.cat(both, -1).numpy()
                 bar.update(len(rows))
         designs, errors = result[..., :dim].clip(*self.bounds_), result[..., dim:].copy()

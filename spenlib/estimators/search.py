@@ -3,12 +3,12 @@
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from spenlib.continuous.constraints import MET, Linearised, Projection
+from spenlib.continuous.constraints import MET, ROUNDS, Linearised, Projection
 from spenlib.continuous.landscape import landscape_of
 from spenlib.continuous.residuals import GaussNewton, ResidualEnergy
 
@@ -16,7 +16,9 @@ from spenlib.continuous.residuals import GaussNewton, ResidualEnergy
 _SAME = 1e-3
 # The steps in each spell of descent. A start gets another spell if its squared residual fell to
 # this share, and is not yet this small a share of the tolerance.
-_SPELLS, _PROGRESS, _FINE = (3, 4, 6, 8, 12, 16), 0.9, 1e-6
+_SPELLS, _PROGRESS, _FINE = (3, 3, 5, 8, 12, 16), 0.9, 1e-6
+# While fresh starts are still to come, so many spells are all that a slow one is worth.
+_QUICK = 3
 # The first step of a spell is at most two standard deviations long.
 _DAMPING = 0.5
 # The most times that spare starts are tried, and the fewest that are tried at a time.
@@ -32,10 +34,11 @@ def tolerance_for(squares: Tensor) -> float:
 
 
 class Answers(NamedTuple):
-    """Designs (B, K, D) and their expected squared errors (B, K, P)."""
+    """Designs (B, K, D), their expected squared errors (B, K, P), and the residuals' part."""
 
     designs: Tensor
     squares: Tensor
+    misses: Tensor
 
     def by(self, key: Tensor, k: int | None = None) -> "Answers":
         """Return the k of least `key` (B, K), in order. Ties stay as they are."""
@@ -45,6 +48,23 @@ class Answers(NamedTuple):
     def ranked(self) -> "Answers":
         """Sort by error."""
         return self.by(self.squares.mean(-1))
+
+
+class _Bounds(Projection):
+    """A projection onto bounds alone, which spends nothing on the many points inside them."""
+
+    def distance(self, u: Tensor) -> Tensor:
+        return self.violations(u)[0].abs().amax(-1)
+
+    def slide(self, origin: Tensor, u: Tensor, freedom: Any = None) -> Tensor:
+        if not (out := self.distance(u)[:, 0] > 0).any():
+            return u
+        return u.index_put((out,), super().slide(origin[out], u[out], freedom[out]))
+
+    def __call__(self, u: Tensor, freedom: Any = None, rounds: int = ROUNDS) -> Tensor:
+        if not (out := self.distance(u)[:, 0] > 0).any():
+            return u
+        return u.index_put((out,), super().__call__(u[out], freedom[out], rounds))
 
 
 @dataclass
@@ -80,16 +100,16 @@ class Search:
             values, jacobian = given(y)
             return torch.cat([bounds[0], values], -1), torch.cat([bounds[1], jacobian], -2)
 
-        return Projection(violations)
+        return Projection(violations) if given else _Bounds(violations)
 
-    def _descend(self, x: Tensor, rows: Tensor, starts: Tensor) -> Answers:
+    def _descend(self, x: Tensor, rows: Tensor, starts: Tensor, quick: bool) -> Answers:
         """Descend from starts (B, K, D) for ``x[rows]``. One that fails has infinite error."""
         # A simulator never sees a design outside the bounds, even on trial.
         energy = ResidualEnergy(lambda y: self.forward(y + (self._inside(y) - y).detach()))
         y = self._inside(starts.to(x)).flatten(0, 1)[:, None]
         rows, busy = rows.repeat_interleave(starts.shape[1]), torch.arange(len(y))
         squares = y.new_full((len(y), 1, x.shape[1]), torch.inf)
-        for steps in _SPELLS:
+        for spell, steps in enumerate(_SPELLS[:_QUICK] if quick else _SPELLS):
             wanted, projection = x[rows[busy]], self._projection(rows[busy])
             landscape = landscape_of(energy, wanted, y[busy])._replace(projection=projection)
             (ends,) = deque(GaussNewton(steps, damping=_DAMPING)(landscape, y[busy]), maxlen=1)
@@ -98,13 +118,11 @@ class Search:
             now[projection.distance(ends) > MET] = torch.inf
             miss, before = now.mean((1, 2)), squares[busy].mean((1, 2))
             y[busy], squares[busy] = ends, now
-            hopeful = (miss < _PROGRESS * before) | (steps == _SPELLS[0])
+            hopeful = (miss < _PROGRESS * before) | (spell == 0)
             if not len(busy := busy[hopeful & (miss > _FINE * self.tolerance)]):
                 break
-        designs = y.view_as(starts)
-        return Answers(
-            designs, squares.view(*starts.shape[:2], -1) + self.variance(designs)
-        ).ranked()
+        designs, misses = y.view_as(starts), squares.view(*starts.shape[:2], -1)
+        return Answers(designs, misses + self.variance(designs), misses).ranked()
 
     def _grades(self, answers: Answers) -> Tensor:
         """Return 0 for a good answer, 1 for a repeat of an earlier one, and more for the others."""
@@ -133,17 +151,22 @@ class Search:
         used = max(k - starts.shape[1], 0)
         if used and spares:
             starts = torch.cat([starts, spares(x[rows], 0, used)], 1)
-        found = self._descend(x, rows, starts)
+        quick = spares is not None and self.constraint is None
+        found = self._descend(x, rows, starts, quick)
         found = found.by(self._grades(found), k)
         for retry in range(_RETRIES):
-            wanting = (self._grades(found) > 0) | (found.squares.mean(-1) > self.tolerance)
+            # The forward model's own doubt earns one retry: where it persists, there are no data.
+            errors = (found.misses if retry else found.squares).mean(-1)
+            wanting = (self._grades(found) == 1) | (errors > self.tolerance)
             if not (spares and (again := wanting.any(1)).any()):
                 break
             count = max(_FEWEST, k // 4) << retry
-            more = self._descend(x, rows[again], spares(x[rows[again]], used, count))
+            starts = spares(x[rows[again]], used, count)
+            more = self._descend(x, rows[again], starts, quick and not retry)
             # Earlier answers stay if they are good, because the heads' cover the solutions best.
             pool = Answers(*(torch.cat([a[again], b], 1) for a, b in zip(found, more, strict=True)))
-            found.designs[again], found.squares[again] = pool.by(self._grades(pool), k)
+            for part, kept in zip(found, pool.by(self._grades(pool), k), strict=True):
+                part[again] = kept
             used += count
         found = found.ranked()
         return found.by(self._grades(found))

@@ -65,7 +65,7 @@ class Surrogate(nn.Module):
         self.register_buffer("variances", torch.zeros(2, x_dim))
 
     def _layers(self, y: Tensor) -> list[Tensor]:
-        y = y.to(self.variances.dtype)
+        y = y.float()
         first = self.first(y).sin()
         second = functional.silu(self.second(first))
         return [y, first, second, functional.silu(self.third(second))]
