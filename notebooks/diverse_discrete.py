@@ -182,8 +182,8 @@ table.assign(**{"this run": summary(live, "wrong", ["task", "method"]).wrong})
 # %% [markdown]
 # With one score set, noise mixes the two directions and most positions are wrong. With $K$ sets, the
 # directions go to different sets and almost nothing is. On the digits, $K$ score sets again beat noisy
-# draws, but **the relaxed SPEN is best**: where a convex relaxation is this simple, the older method
-# wins. Direct loss is the choice where rounding is hard, as for permutations.
+# draws, but **the relaxed SPEN does as well**: where a convex relaxation is this simple, the older method
+# is enough. Direct loss is the choice where rounding is hard, as for permutations.
 #
 # ## The completions
 

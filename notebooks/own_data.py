@@ -131,9 +131,9 @@ chapter.glue(mean_ratio=ratios.mean().mean(), worst_ratio=ratios.mean().max())
 
 # %% [markdown]
 # A ratio under 1 favours `SetRegressor`. It averages {glue:text}`mean_ratio:.2f` over the tables, and is
-# {glue:text}`worst_ratio:.2f` on the worst. The tuned rival wins on the digits, and the photograph is a
-# tie. Three splits of a small table vary widely, as the intervals show, so expect single runs well either
-# side of these means.
+# {glue:text}`worst_ratio:.2f` on the worst. The intervals support a win on the arm and on breast cancer, and no
+# difference elsewhere. Three splits vary widely, so expect single runs well either side of these means: on the forks,
+# each method has one split that costs about half as much again as its best.
 #
 # ## Your own energy
 #

@@ -40,7 +40,7 @@ def beside(group, peer):
 # %% [markdown]
 # ## End-to-end training
 #
-# Each of the next three tables gives the peer's time, and then that time divided by ours, so **above 1 spenlib is faster**.
+# Each table of ratios gives the peer's time, and then that time divided by ours, so **above 1 spenlib is faster**.
 # The range over seven rounds is in brackets. The first two rows here are the workload of {doc}`table1`, with the
 # hypernetwork and the GMM energy. The last three are shapes that were never profiled.
 
