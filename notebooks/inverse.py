@@ -33,7 +33,6 @@ import torch
 import spenlib as sl
 from notebooks.support import inverse, inverse_tasks, tuning
 from notebooks.support.chapter import Chapter
-from notebooks.support.figures import interval95
 from notebooks.support.records import half_width, interval, summary
 from spenlib.experiments.sweeps import grid
 
@@ -247,7 +246,7 @@ shares.agg(interval, 1)
 # really produced each test outcome, which we divide by that of the K heads.
 
 # %% mystnb={"figure": {"caption": "Validity and coverage of eight answers, with 95% intervals. The best place is the top left corner. Methods that end in a descent are nearly all valid, and differ in how well their starts cover the solutions."}, "image": {"alt": "Three scatter plots, one for each task, of the share of valid answers against the relative Oracle-8 cost. InverseRegressor is at the top left of each, K heads at the bottom left, and Neural Adjoint at the top right."}} tags=["hide-input"]
-ours, by_run = inverse.OURS, results.set_index(["method", "task", "seed"])
+ours, by_run = inverse.OURS, results.set_index(["method", "task", "seed"]).sort_index()
 rival_cost = by_run.oracle["K heads"].rename("rival")
 results["ratio"] = results.oracle / results.join(rival_cost, on=["task", "seed"]).rival
 shown = [ours, "K heads", "tandem", "mixture density", "Neural Adjoint", "nearest rows + descent"]
@@ -273,4 +272,112 @@ pd.concat(
 )
 
 # %% [markdown]
-# VERDICT
+# Read the table from the heads downwards to see what each part earns.
+#
+# - **The heads earn coverage.** Starts that do not know of one another, whether random, drawn from a mixture or
+#   taken from the nearest rows, cost far more than heads that were trained together.
+# - **The descent earns validity.** Few of the heads' own answers are valid. The tandem network's are much better, at
+#   no cost in prediction time, but it too leaves some invalid. After a descent, nearly all are valid.
+# - **The rest earns little here.** The estimator also restarts failed and repeated answers from the nearest rows,
+#   which mends the last few in a thousand. Otherwise, ordinary heads followed by the same descent do about as well
+#   on the arm and on ballistics, and a tandem network followed by it does as well on the sine.
+#
+# On the sine, validity has a price in coverage, because there a centroid lies far from any solution. To measure
+# it, we fitted eight points to 1,500 true solutions for each of 20 outcomes. The best points that we found among the
+# solutions cost {glue:text}`floor_ratio` times as much as the best free points. Their cost is
+# {glue:text}`floor_valid`, and the estimator's is {glue:text}`sine_cost`.
+#
+# ### Precision and time
+#
+# The benchmark's own score, $r_T$, is the mean over test outcomes of the least true error among $T$ answers. For
+# $r_1$ we take the first of eight answers, which the learned model picks for a method with no order of its own. For
+# $r_{50}$ we ask for fifty, without fitting again. A few hard outcomes dominate these means, so the intervals are
+# wide.
+
+# %% tags=["hide-input"]
+many = results[results.r_50.notna()].groupby(["task", "method"], sort=False)
+scores = many[["r_1", "r_50"]].agg(lambda values: f"{values.mean():.0e} ± {half_width(values):.0e}")
+scores.assign(**{"valid of 50 (%)": many.valid_50.agg(interval, 1)})
+
+# %% [markdown]
+# Read from the plot in the authors' repository, Neural Adjoint's published $r_1$ and $r_{50}$ are about $10^{-3}$
+# and $2 \times 10^{-6}$ on the sine, and $2 \times 10^{-4}$ and $3 \times 10^{-6}$ on the arm. On ballistics, where their
+# simulator uses a time grid and ours does not, $r_{50}$ is about $5 \times 10^{-6}$. The estimator is far below
+# all of these, but most of the credit goes to its learned forward model. Given that same model, our run of Neural
+# Adjoint is also far below them on $r_{50}$. If all that you need is one precise answer, the nearest rows and a
+# descent give it with no heads at all.
+#
+# What Gauss-Newton adds is speed. The table gives the CPU seconds for eight answers to each of 1,000 outcomes, on
+# one core, over five sets of outcomes. Neural Adjoint has only eight starts here, where its authors' code has 2,048.
+# A network with no descent is over a hundred times faster than either. The longest of the estimator's fits took
+# {glue:text}`fit_seconds:.0f` seconds.
+
+# %% tags=["hide-input"]
+times = speed.assign(ratio=speed.adjoint / speed.ours).groupby("task", sort=False)
+pd.DataFrame(
+    {
+        ours: times.ours.agg(interval, 3),
+        "Neural Adjoint": times.adjoint.agg(interval, 2),
+        "ratio": times.ratio.agg(interval, 0),
+    }
+)
+
+# %% [markdown]
+# ## When the forward model is known
+#
+# If you have a simulator, pass it as `forward`, and the descent uses it in place of a learned model. It may be
+# written in PyTorch or, at the price of finite differences, in NumPy. The pairs are still of use, because they
+# show which designs are usual, and they train the heads. Here an arm with seven joints must put its tool at a point
+# in space, while the ends of its links keep out of a ball:
+#
+# ```python
+# robot = inverse_tasks.ROBOT
+# estimator = sl.InverseRegressor(forward=robot.forward).fit(*robot.pairs(8000, seed))
+# poses = estimator.predict(targets, constraint=inverse_tasks.outside_ball)
+# ```
+#
+# With the true model at hand, is it worth learning anything? The rival is the same optimizer from random starts.
+# It is given as many as it can finish in the same time, rounded up, and keeps its best eight. We also give it 32.
+
+# %% tags=["hide-input"]
+by_method = robot.groupby("method", sort=False)
+pd.DataFrame(
+    {
+        "starts": by_method.starts.mean(),
+        "valid and clear (%)": by_method.valid.agg(interval, 1),
+        "Oracle-8 cost": by_method.oracle.agg(interval, 1),
+        "seconds": by_method.seconds.agg(interval, 1),
+    }
+)
+
+# %% [markdown]
+# ROBOT
+#
+# ## Limits
+#
+# - A learned model is only as good as its data. Answers stay inside the range of the training designs unless you
+#   give `bounds`, and the reported error grows where rows are sparse, but it is an estimate and not a guarantee.
+# - The learned model is smooth. It blurs a jump in $f$, and it fits badly if a design or an outcome runs over several
+#   powers of ten. Take logarithms of such columns first.
+# - A descent is local. A large reported error says that no start led to a solution, not that none exists.
+#
+# **Try next.** Train the opening example's heads with `k = 16`, and see how near the centroids come to the circle.
+# Then add a preference to its energy, as in `sl.ResidualEnergy(ring) + (lambda x, y: 0.1 * y[..., 1])`, and
+# descend for 50 steps. What happens to the answers' validity, and to their variety?
+
+# %% tags=["hide-input"]
+cost = float(sl.oracle_cost(torch.tensor(poses), torch.tensor(y_test)))
+live = pd.DataFrame({"task": ["arm"], "method": ours, "oracle": cost})
+chapter.agrees(live, "inverse", ["task", "method"], "oracle", margin=0.1 * cost)
+chapter.claim("at least 99% of the arm's answers are valid.", valid >= 0.99)
+chapter.claim("the far target is marked.", errors[0].max() < 0.01 and errors[1].max() > 0.5)
+for rule in (stuck_slider, outside_disc):
+    steered = estimator.predict(target, constraint=rule)
+    good = inverse.allowed_and_valid(arm, np.array(target), steered, rule)
+    chapter.claim(f"with {rule.__name__}, all eight poses are valid and allowed.", good.all())
+chapter.glue(
+    floor_ratio=interval(floor.valid / floor.free, 2),
+    floor_valid=interval(floor.valid, 3),
+    sine_cost=interval(by_run.oracle[ours, "sine"], 3),
+    fit_seconds=results.fit_seconds.max(),
+)
