@@ -49,18 +49,12 @@ class Landscape(NamedTuple):
         half = pull(curvature.movedim(-2, 0)).transpose(0, -1)
         return pull(gradient), pull(half).movedim(0, -2)
 
-    def after(self, shift: Tensor, scale: Tensor, gain: Tensor | float = 1.0) -> "Landscape":
-        """Return ``gain * energy(shift + scale * u)`` as a landscape over u."""
-        factor = gain * scale
-
-        def expansion(u: Tensor) -> Expansion:
-            gradient, curvature = self.expand_through(shift + scale * u, scale.mul)
-            return gain * gradient, gain * curvature
-
+    def after(self, shift: Tensor, scale: Tensor) -> "Landscape":
+        """Return ``energy(shift + scale * u)`` as a landscape over u."""
         return Landscape(
-            lambda u: gain * self.energy(shift + scale * u),
-            lambda u: factor * self.gradient(shift + scale * u),
-            expansion,
+            lambda u: self.energy(shift + scale * u),
+            lambda u: scale * self.gradient(shift + scale * u),
+            lambda u: self.expand_through(shift + scale * u, scale.mul),
         )
 
 
@@ -181,6 +175,11 @@ def landscape_of(energy: Energy, x: Tensor, y: Tensor) -> Landscape:
             raise ValueError("the energy has no gradient in y: it detaches y or does not use it")
         return slope
 
+    if torch.compiler.is_exporting():
+        # Export loses track of the tensors that autograd saves, but can follow a traced copy.
+        from torch.fx.experimental.proxy_tensor import make_fx
+
+        return Landscape(value, lambda y: make_fx(gradient)(y)(y), _expander(energy, x))
     return Landscape(value, gradient, _expander(energy, x))
 
 

@@ -32,10 +32,11 @@ from spenlib.continuous.landscape import (
     track_statistics,
 )
 from spenlib.continuous.optimizers import GradientDescent, LineSearch
+from spenlib.continuous.residuals import GaussNewton
 from spenlib.continuous.starts import Starts
 from spenlib.nested import map_tensors
 from spenlib.oracle import Cost, as_targets, cost_table, is_on, oracle_cost, squared_distance
-from spenlib.units import Placed, check_reach
+from spenlib.units import Placed, Units, check_reach
 from spenlib.updates import Trainable
 
 Choose = Callable[[Tensor], Tensor]
@@ -79,7 +80,7 @@ class RandomizedSPEN(Trainable):
         for term in energy.modules() if isinstance(energy, EnergySum) else [energy]:
             if isinstance(term, Placed) and term.region.identity:
                 if isinstance(starts, Starts) and starts.region.given:
-                    term.adopt(starts.region)
+                    term.adopt(starts.region, given=True)
                 elif box := self._box():
                     term.adopt(box)
         self._share_region()
@@ -99,6 +100,11 @@ class RandomizedSPEN(Trainable):
     def _regions(self) -> list[Region]:
         return [part.region for part in (self.energy, self.starts) if isinstance(part, Placed)]
 
+    def _settings(self) -> list[Any]:
+        """Return what the shared units depend on. Training or loading a part may change it."""
+        default_step = getattr(self.optimizer, "default_step", None)
+        return [default_step, *(region.numbers for region in self._regions())]
+
     def _share_region(self) -> None:
         """Give the starts the energy's region, and the optimizer its units."""
         energy, starts = self.energy, self.starts
@@ -112,11 +118,15 @@ class RandomizedSPEN(Trainable):
             else:
                 starts.adopt(region_for(self._box(), starts.dim))
         if isinstance(energy, Placed):
-            self.coordinates.follow(energy.region, self.domain, measure=False)
+            self.coordinates.follow(energy.region, self.domain)
         # A step size given for an energy of the user's own is in that energy's units.
         elif isinstance(starts, Starts) and getattr(self.optimizer, "default_step", False):
-            self.coordinates.follow(starts.region, self.domain, measure=True)
-        self._shared = self._regions()
+            # A Gauss-Newton step is the same whatever the energy's unit.
+            measure = not isinstance(self.optimizer, GaussNewton)
+            self.coordinates.follow(starts.region, self.domain, measure=measure)
+        else:
+            self.coordinates.follow(None, self.domain)
+        self._shared = self._settings()
 
     def see_targets(self, y: Tensor) -> None:
         """Move an untrained energy and its starts to the targets, if nobody gave a region."""
@@ -144,7 +154,7 @@ class RandomizedSPEN(Trainable):
         # Autocast may speed up the energy, but iterates need single precision.
         if autocasting(x) and x.is_floating_point():
             x = x.to(torch.promote_types(x.dtype, torch.float32))
-        if not is_tracing() and self._shared != self._regions():
+        if not is_tracing() and self._shared != self._settings():
             self._share_region()
         start = self.starts(x, generator=generator) if start is None else self._checked(start, x)
         width = getattr(self.energy, "hidden", 1)
@@ -169,7 +179,7 @@ class RandomizedSPEN(Trainable):
             return energy.standard(x)
         landscape = landscape_of(energy, x, start)
         if coordinates.unmeasured and has_values(start):
-            coordinates.measure(landscape, self._shared[-1], self.domain, start)
+            coordinates.measure(landscape, self._regions()[-1], self.domain, start)
         return coordinates.pull_back(landscape, self.domain, start)
 
     def _descend(self, landscape: Landscape, start: Tensor, generator: Generator | None) -> Tensor:
@@ -222,7 +232,7 @@ class RandomizedSPEN(Trainable):
             path = [start, *steps] if trajectory else list(deque(steps, maxlen=1))
             if landscape.projection:
                 path[-1] = landscape.projection.finish(path[-1])
-                landscape.projection.warn_if_unmet(path[-1], self.coordinates.resolution(start))
+                landscape.projection.warn_if_unmet(path[-1], self.coordinates.resolution(path[-1]))
             return self.coordinates.leave(torch.stack(path) if trajectory else path[0], self.domain)
 
     def _projection(self, constraint: Constraint, x: Any) -> Projection:
@@ -266,9 +276,9 @@ class RandomizedSPEN(Trainable):
                 landscape, start, lambda ends: cost_table(ends, y, cost).argmin(-1), generator
             )
             loss = oracle_cost(ends.flatten(0, 1)[:, None], y.flatten(0, 1), cost=cost, **options)
-        if not self._reach_checked and self._shared and has_values(y):
+        if not self._reach_checked and self._regions() and has_values(y):
             advice = "Give the starts and a built-in energy a `region` that holds the targets."
-            check_reach(self._shared[0], ends, y, advice)
+            check_reach(self._regions()[0], ends, y, cost, advice)
             self._reach_checked = True
         return loss
 
@@ -296,6 +306,6 @@ class RandomizedSPEN(Trainable):
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         # Version 0.1 saved no coordinates, and descended in the user's units.
         whole = all(prefix + name in state for name, _ in self.named_parameters())
-        if whole and f"{prefix}coordinates.gain" not in state:
-            state.update(Coordinates().state_dict(prefix=f"{prefix}coordinates."))
+        if whole:
+            state.setdefault(f"{prefix}coordinates.units._extra_state", Units().get_extra_state())
         super()._load_from_state_dict(state, prefix, *rest)
