@@ -272,7 +272,7 @@ pd.concat(
 )
 
 # %% [markdown]
-# Read the table from the heads downwards to see what each part earns.
+# The table shows what each part earns.
 #
 # - **The heads earn coverage.** Starts that do not know of one another, whether random, drawn from a mixture or
 #   taken from the nearest rows, cost far more than heads that were trained together.
@@ -310,7 +310,7 @@ scores.assign(**{"valid of 50 (%)": many.valid_50.agg(interval, 1)})
 #
 # What Gauss-Newton adds is speed. The table gives the CPU seconds for eight answers to each of 1,000 outcomes, on
 # one core, over five sets of outcomes. Neural Adjoint has only eight starts here, where its authors' code has 2,048.
-# A network with no descent is over a hundred times faster than either. The longest of the estimator's fits took
+# K heads with no descent are over a hundred times faster than either. The longest of the estimator's fits took
 # {glue:text}`fit_seconds:.0f` seconds.
 
 # %% tags=["hide-input"]
