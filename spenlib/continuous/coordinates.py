@@ -59,10 +59,10 @@ class Coordinates(nn.Module):
         """Map these coordinates to outputs."""
         return self.units.place(u) if domain is None else domain.constrain(self.units.place(u))
 
-    def resolution(self, like: Tensor) -> Tensor:
-        """Return the least move that outputs of this dtype can show, given their offset."""
-        shift, scale = self.units.read(like)
-        return torch.finfo(like.dtype).eps * (1 + (shift / scale).abs().max())
+    def resolution(self, u: Tensor) -> Tensor:
+        """Return the least move from u (B, K, D) that rounding lets an output show, (B, K)."""
+        shift, scale = self.units.read(u)
+        return 4 * torch.finfo(u.dtype).eps * (u + shift / scale).abs().amax(-1)
 
     def pull_back(self, landscape: Landscape, domain: Domain, like: Tensor) -> Landscape:
         """Return `landscape` as a function of these coordinates."""

@@ -39,6 +39,15 @@ def linearise(function: Callable[[Tensor], Tensor], y: Tensor) -> tuple[Tensor, 
     if torch.compiler.is_dynamo_compiling():
         values, pull = torch.func.vjp(function, y)[:2]
         return values, torch.stack([pull(unit)[0] for unit in _unit_vectors(values)], -2)
+    if torch.compiler.is_exporting():
+        # Export loses track of the tensors that autograd saves, but can follow a traced copy.
+        from torch.fx.experimental.proxy_tensor import make_fx
+
+        return make_fx(lambda y: _by_autograd(function, y))(y)(y)
+    return _by_autograd(function, y)
+
+
+def _by_autograd(function: Callable[[Tensor], Tensor], y: Tensor) -> tuple[Tensor, Tensor | None]:
     keep_graph = torch.is_grad_enabled()
     with torch.inference_mode(False), torch.enable_grad():
         if not (keep_graph and y.requires_grad):

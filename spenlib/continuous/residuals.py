@@ -109,8 +109,7 @@ class GaussNewton(nn.Module):
             its inverse, in the units of the region.
     """
 
-    # It works in the region's units, whatever those of the energy.
-    default_step = scale_free = True
+    default_step = True
 
     def __init__(self, steps: int = 5, *, damping: float = 1.0) -> None:
         super().__init__()

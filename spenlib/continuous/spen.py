@@ -32,6 +32,7 @@ from spenlib.continuous.landscape import (
     track_statistics,
 )
 from spenlib.continuous.optimizers import GradientDescent, LineSearch
+from spenlib.continuous.residuals import GaussNewton
 from spenlib.continuous.starts import Starts
 from spenlib.nested import map_tensors
 from spenlib.oracle import Cost, as_targets, cost_table, is_on, oracle_cost, squared_distance
@@ -120,7 +121,8 @@ class RandomizedSPEN(Trainable):
             self.coordinates.follow(energy.region, self.domain)
         # A step size given for an energy of the user's own is in that energy's units.
         elif isinstance(starts, Starts) and getattr(self.optimizer, "default_step", False):
-            measure = not getattr(self.optimizer, "scale_free", False)
+            # A Gauss-Newton step is the same whatever the energy's unit.
+            measure = not isinstance(self.optimizer, GaussNewton)
             self.coordinates.follow(starts.region, self.domain, measure=measure)
         else:
             self.coordinates.follow(None, self.domain)
@@ -230,7 +232,7 @@ class RandomizedSPEN(Trainable):
             path = [start, *steps] if trajectory else list(deque(steps, maxlen=1))
             if landscape.projection:
                 path[-1] = landscape.projection.finish(path[-1])
-                landscape.projection.warn_if_unmet(path[-1], self.coordinates.resolution(start))
+                landscape.projection.warn_if_unmet(path[-1], self.coordinates.resolution(path[-1]))
             return self.coordinates.leave(torch.stack(path) if trajectory else path[0], self.domain)
 
     def _projection(self, constraint: Constraint, x: Any) -> Projection:

@@ -206,5 +206,6 @@ def test_it_exports_and_compiles_as_one_graph(g):
     exported = torch.export.export(
         model, (x,), dynamic_shapes=[{0: torch.export.Dim("B")}]
     ).module()
+    torch.compiler.reset()
     for form in (exported, torch.compile(model, fullgraph=True, backend="aot_eager")):
         torch.testing.assert_close(form(x[:3]), model(x[:3]), atol=1e-4, rtol=0)
