@@ -78,7 +78,8 @@ chapter.glue(torchebm=calls[calls.peer == "torchebm"].ratio.min())
 # **With few chains BlackJAX wins, even against the compiled sampler.** It runs all the moves in one call, where spenlib
 # runs five to a call and spends about a millisecond on checks, noise and diagnostics. With the hypernetwork, PyTorch's small
 # matrix products alone take more than half of BlackJAX's time. Every shape is at least {glue:text}`torchebm:.1f` times
-# as fast as torchebm, which takes two gradients for each leapfrog step where one is enough.
+# as fast as torchebm, which takes two gradients for each leapfrog step where one is enough. On the large hypernetwork,
+# BlackJAX's own time varies nearly twofold from one process to another, and at its best it is about level with the compiled sampler.
 #
 # Time a move is only half of a sampler's cost. The other half is how many moves an independent draw takes. This table
 # gives the effective draws for each 100 gradients along the worst axis, at our defaults, beside BlackJAX's No-U-Turn
