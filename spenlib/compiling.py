@@ -9,6 +9,8 @@ generator gives the same noise as without compiling.
 
 import contextlib
 import functools
+import os
+import shlex
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -151,6 +153,19 @@ def _recorded(function: Callable[..., Any], arguments: Sequence[Tensor]) -> _Rec
     return record
 
 
+@contextlib.contextmanager
+def _quoted() -> Iterator[None]:
+    """Quote PyTorch's own folder, which the backend hands to the linker split at any space."""
+    from torch.utils import cpp_extension
+
+    folder = cpp_extension.TORCH_LIB_PATH
+    cpp_extension.TORCH_LIB_PATH = shlex.quote(folder) if os.name == "posix" else folder
+    try:
+        yield
+    finally:
+        cpp_extension.TORCH_LIB_PATH = folder
+
+
 def _compile(function: Callable[..., Any], arguments: Sequence[Tensor], record: _Record) -> _Graph:
     """Compile `function` as a graph of its arguments, its noise and the tensors that it reaches."""
     # torch.compile runs this same backend, behind guards that the record makes needless and that
@@ -190,7 +205,7 @@ def _compile(function: Callable[..., Any], arguments: Sequence[Tensor], record: 
     options = _OPTIONS | {"memory_planning": pooled}
     try:
         # The graph already holds autocast's casts.
-        with torch.no_grad(), torch.autocast(inputs[0].device.type, enabled=False):
+        with torch.no_grad(), torch.autocast(inputs[0].device.type, enabled=False), _quoted():
             run = inductor(graph, [tensor.detach() for tensor in inputs], options)
     except RuntimeError as error:
         if "No working C++ compiler" not in str(error):
