@@ -18,7 +18,7 @@ from spenlib.checks import check_choice, check_count, check_positive
 from spenlib.oracle import AIDS, Cost, aims_at_targets
 from spenlib.randomness import seeded
 from spenlib.threads import threads_for
-from spenlib.updates import Trainable, Update, trained_parameters
+from spenlib.updates import Trainable, Update, stepped_parameters, trained_parameters
 
 _VALIDATION_ROWS, _PREVIEW_ROWS = 4096, 128
 # The modules that `train` itself last put in eval mode, as opposed to the user.
@@ -169,8 +169,8 @@ def train(
         ahead += itertools.islice(batches, more)
         _show_targets(model, [rows] if rows else ahead, first[1], options_at(0.0).get("cost"))
     optimizers = list(optimizers or ())
-    stepped = {one for o in optimizers for group in o.param_groups for one in group["params"]}
-    resting = _left_in_eval(model, {p for p in stepped or model.parameters() if p.requires_grad})
+    stepped = stepped_parameters(optimizers) or model.parameters()
+    resting = _left_in_eval(model, {one for one in stepped if one.requires_grad})
     if any(map(nn.parameter.is_lazy, [*model.parameters(), *model.buffers()])):
         with torch.no_grad():
             model.eval().loss(*ahead[0], generator=seeded(0), **options_at(0.0))  # type: ignore[operator]

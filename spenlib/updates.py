@@ -39,10 +39,14 @@ class Trainable(nn.Module):
         return self.loss, batch
 
 
+def stepped_parameters(optimizers: Sequence[Optimizer]) -> list[Tensor]:
+    """Return all that the optimizers hold."""
+    return [one for each in optimizers for group in each.param_groups for one in group["params"]]
+
+
 def trained_parameters(model: nn.Module, optimizers: Sequence[Optimizer]) -> list[Tensor]:
     """Return all that takes a gradient, in the model or in the optimizers alone."""
-    groups = [group["params"] for optimizer in optimizers for group in optimizer.param_groups]
-    every = dict.fromkeys([*model.parameters(), *(one for group in groups for one in group)])
+    every = dict.fromkeys([*model.parameters(), *stepped_parameters(optimizers)])
     return [parameter for parameter in every if parameter.requires_grad]
 
 

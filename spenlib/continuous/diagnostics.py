@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import torch
-from scipy.special import fdtri
 from torch import Tensor
 
 from spenlib.checks import check_count
@@ -119,6 +118,9 @@ def disagree(trace: Trace, metric: Metric, *, strict: bool = False) -> Tensor:
     Short chains are allowed what chance gives them, which an F test bounds. Unless `strict`, the
     tolerance is wider and distances are compressed, so that a visit to a heavy tail is no fault.
     """
+    # Imported here so that only users of the diagnostics wait for SciPy.
+    from scipy.special import fdtri
+
     half = len(trace.position) // 2
     _, batch, count, dim = trace.position.shape
     if half < 2 or count * half < _FEWEST:

@@ -132,7 +132,8 @@ class StochasticMLE(Trainable):
                 raise ValueError(f"{outside} targets in the batch lie outside the domain; widen it")
         region, scales = self.energy.region if isinstance(self.energy, Placed) else None, None
         if self.domain is None and region and region.exact[1].unique().numel() > 1:
-            scales = region.read(start)[1] / region.read(start)[1].min()
+            scale = region.read(start)[1]
+            scales = scale / scale.min()
         if self.training and torch.is_grad_enabled():
             track_statistics(self.energy, x, y)
         draws, self.info = run_chains(
