@@ -20,12 +20,22 @@ ROWS = 2048
 RATE = 1e-6
 
 
-def case(kind: str, batch: int, k: int, width: int, steps: int, targets: int, run: int) -> Case:
+def case(
+    kind: str,
+    batch: int,
+    k: int,
+    width: int,
+    steps: int,
+    targets: int,
+    run: int,
+    device: str = "cpu",
+) -> Case:
     """Return runs of `run` updates by us and the peers, and a check of their loss and gradient."""
     g = seeded(0)
     x, y = sl.datasets.ConditionalMixture().sample(ROWS, targets, generator=g)
     optimizer = sl.GradientDescent(steps, step_size=0.01 if kind == "gmm" else 0.05)
     model = sl.RandomizedSPEN(build(kind, width, g), sl.UniformStarts(k, Y_DIM), optimizer)
+    model, x, y, g = model.to(device), x.to(device), y.to(device), torch.Generator(device)
     plain = {name.split(".", 1)[1]: copy.deepcopy(p) for name, p in model.named_parameters()}
     in_jax = JaxTraining(kind, {name: p.numpy(force=True) for name, p in plain.items()}, k, RATE)
     adam = torch.optim.Adam(plain.values(), RATE, fused=True)
@@ -40,14 +50,14 @@ def case(kind: str, batch: int, k: int, width: int, steps: int, targets: int, ru
                 point = point - step_size * torch.autograd.grad(total, point, create_graph=graph)[0]
             return (point[:, None] - y[:, :, None]).square().sum(-1)
 
-        start = torch.rand(len(x), k, Y_DIM, generator=generator)
+        start = torch.rand(len(x), k, Y_DIM, generator=generator, device=generator.device).to(x)
         if targets == 1:
             start = start.take_along_dim(costs(start, False).argmin(-1, keepdim=True), 1)
         return costs(start, True).min(-1).values.mean()
 
     def plain_run(count: int) -> None:
         for _ in range(count):
-            rows = torch.randint(ROWS, (batch,), generator=g)
+            rows = torch.randint(ROWS, (batch,), generator=g, device=device)
             adam.zero_grad()
             plain_loss(x[rows], y[rows], g).backward()
             torch.nn.utils.clip_grad_norm_(plain.values(), 1.0)
@@ -60,23 +70,26 @@ def case(kind: str, batch: int, k: int, width: int, steps: int, targets: int, ru
     def check() -> None:
         data = x[:batch], y[:batch]
         start = torch.rand(batch, k, Y_DIM, generator=seeded(1))
-        value, gradient = in_jax.value_and_grad(*(part.numpy() for part in (*data, start)))
+        value, gradient = in_jax.value_and_grad(
+            *(part.numpy(force=True) for part in (*data, start))
+        )
         expected = np.concatenate([np.ravel(gradient[name]) for name in plain])
         for loss, parameters in [(model.loss, model.parameters()), (plain_loss, plain.values())]:
             found = loss(*data, generator=seeded(1))  # type: ignore[operator]
             slopes = torch.cat([s.flatten() for s in torch.autograd.grad(found, [*parameters])])
             np.testing.assert_allclose(found.item(), value, rtol=2e-3)
-            np.testing.assert_allclose(slopes, expected, atol=0.02 * np.abs(expected).max())
+            np.testing.assert_allclose(slopes.cpu(), expected, atol=0.02 * np.abs(expected).max())
 
     # Uncompiled runs have no cost of entry to spread, so they can be short.
-    short = max(run // 10, 5)
+    short, arrays = max(run // 10, 5), (x.numpy(force=True), y.numpy(force=True))
     sides: dict[str, Work] = {
         "eager": Run(functools.partial(ours, False), short),
         "compiled": Run(functools.partial(ours, True), run),
     }
     peers: dict[str, Work] = {
         "plain PyTorch": Run(plain_run, short),
-        "JAX": Run(functools.partial(in_jax.run, x.numpy(), y.numpy(), batch), run),
+        "JAX": Run(functools.partial(in_jax.run, *arrays, batch), run),
+        "JAX with scan": Run(functools.partial(in_jax.scan, *arrays, batch), run),
     }
     # The check comes first, while all sides have the same weights.
     check()

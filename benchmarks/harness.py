@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
+
 Work = Callable[[], object]
 Case = tuple[dict[str, Work], dict[str, Work], Work]
 """Our interfaces and the peers by name, and a check that they compute the same thing."""
@@ -34,6 +36,8 @@ def seconds(work: Work, repeats: int = 1) -> float:
     start = time.perf_counter()
     for _ in range(repeats):
         work()
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
     return (time.perf_counter() - start) / repeats
 
 

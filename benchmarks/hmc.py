@@ -19,11 +19,12 @@ from spenlib.randomness import seeded
 WARMUP, DRAWS, STEPS, STEP_SIZE = 25, 10, 5, 0.02
 
 
-def case(kind: str, batch: int, k: int, width: int) -> Case:
+def case(kind: str, batch: int, k: int, width: int, device: str = "cpu") -> Case:
     """Return our interfaces, the peers, and a check that all sample one energy alike."""
     g = seeded(0)
     x, start = torch.randn(batch, X_DIM, generator=g), torch.rand(batch, k, Y_DIM, generator=g)
-    energy = build(kind, width, g)
+    energy = build(kind, width, g).to(device)
+    x, start, g = x.to(device), start.to(device), torch.Generator(device).manual_seed(0)
     weights = {name: value.detach() for name, value in energy.named_parameters()}
     params = {name: to_jax(value) for name, value in weights.items()}
     first, plain = per_input(kind, weights, x), energy_of(kind, TORCH, weights)
@@ -38,7 +39,9 @@ def case(kind: str, batch: int, k: int, width: int) -> Case:
         def forward(self, y: Tensor) -> Any:
             return plain(first, y.view(start.shape)).flatten()
 
-    sampler = HamiltonianMonteCarlo(Model(), step_size=STEP_SIZE, n_leapfrog_steps=STEPS)
+    sampler = HamiltonianMonteCarlo(
+        Model(device=device), step_size=STEP_SIZE, n_leapfrog_steps=STEPS, device=device
+    )
 
     def torchebm() -> Any:
         return sampler.sample(start.view(-1, Y_DIM), n_steps=WARMUP + DRAWS, generator=g)
@@ -68,13 +71,13 @@ def case(kind: str, batch: int, k: int, width: int) -> Case:
     }
 
     def check() -> None:
-        expected = energy(x, start).detach()
+        expected = energy(x, start).detach().cpu()
         in_jax = energy_of(kind, JAX, params)(per_input(kind, params, to_jax(x)), to_jax(start))
-        for found in (plain(first, start), in_jax):
+        for found in (plain(first, start).cpu(), in_jax):
             np.testing.assert_allclose(found, expected, atol=1e-4)
         # The peers do not adapt. At their step size, the chains must end at the same mean energy.
         ends = [ours(False, 0), ours(True, 0), *(peer() for peer in peers.values())]
-        levels = [plain(first, torch.tensor(np.asarray(end)).view(start.shape)) for end in ends]
+        levels = [plain(first, torch.from_dlpack(end).view(start.shape)).cpu() for end in ends]
         for level in levels[1:]:
             gap = level - levels[0]
             np.testing.assert_array_less(gap.mean().abs(), 5 * gap.std() / gap.numel() ** 0.5)

@@ -53,3 +53,13 @@ class JaxTraining:
         for _ in range(steps):
             self.state, loss = self._update(self.state, *data, batch)
         return float(loss)
+
+    @functools.partial(jax.jit, static_argnums=(0, 4, 5))
+    def _updates(self, state: Any, x: Any, y: Any, batch: int, steps: int) -> Any:
+        return jax.lax.scan(lambda now, _: self._update(now, x, y, batch), state, length=steps)
+
+    def scan(self, x: np.ndarray, y: np.ndarray, batch: int, steps: int) -> float:
+        """Make all the updates in one compiled loop, and return the last loss."""
+        data = jax.numpy.array(x), jax.numpy.array(y)
+        self.state, losses = self._updates(self.state, *data, batch, steps)
+        return float(losses[-1])

@@ -8,8 +8,22 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("quick")
 
 
-@pytest.fixture(params=["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])
+def _gpus():
+    """CUDA or MPS, if there is one, and the last card too if there are several."""
+    if (kind := torch.accelerator.current_accelerator(check_available=True)) is None:
+        return []
+    last = torch.accelerator.device_count() - 1
+    names = [kind.type, *([f"{kind.type}:{last}"] if last else [])]
+    return [pytest.param(name, marks=pytest.mark.gpu) for name in names]
+
+
+@pytest.fixture(params=["cpu", *_gpus()])
 def device(request):
+    return request.param
+
+
+@pytest.fixture(params=_gpus())
+def gpu(request):
     return request.param
 
 

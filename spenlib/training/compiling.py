@@ -29,7 +29,6 @@ from spenlib.training.thin_products import THIN_PRODUCTS
 _PLACE = torch.empty(0)
 _DRAWS = {torch.rand, torch.randn, torch.randint, torch.randperm}
 _OPTIONS: dict[str, Any] = {
-    "cpp_wrapper": True,  # No Python between kernels.
     # With vectors longer than an axis, the backend starts its threads inside the innermost loop.
     "cpp.enable_loop_tail_vec": False,
     "pattern_matcher": False,  # It would join a bias to its product, and not to what follows.
@@ -147,8 +146,9 @@ def _kind(tensor: Tensor) -> Hashable:
 def _rehearsal(record: _Record) -> Iterator[None]:
     """Run code with its value checks off, and leave no trace of it."""
     token = TRACING.set(True)
+    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
     try:
-        with torch.random.fork_rng([]):
+        with torch.random.fork_rng(gpus):
             yield
     finally:
         TRACING.reset(token)
@@ -238,7 +238,10 @@ def _compile(function: Callable[..., Any], arguments: Sequence[Tensor], record: 
     for node in graph.graph.nodes:
         node.meta.clear()  # The backend works out the shapes again, and refuses a second opinion.
     pooled = sum(one.numel() * one.itemsize for _, one in record.known.values()) <= _POOL
-    options = _OPTIONS | {"memory_planning": pooled}
+    # A wrapper in C++ leaves no Python between kernels. On a GPU it would need the CUDA toolkit,
+    # and a replayed graph has no Python in it anyway.
+    on_cpu = inputs[0].is_cpu
+    options = _OPTIONS | {"cpp_wrapper": on_cpu, "memory_planning": on_cpu and pooled}
     try:
         # The graph already holds autocast's casts.
         with torch.no_grad(), torch.autocast(inputs[0].device.type, enabled=False), _quoted():
@@ -274,7 +277,8 @@ def _replayed(graph: Callable[..., Any], fixed: Sequence[Tensor]) -> Callable[..
         for slot, tensor in zip(slots, inputs, strict=True):
             slot.copy_(tensor)
         if not outputs:
-            with torch.cuda.graph(replay):
+            # PyTorch's own stream for recording belongs to whichever card first needed one.
+            with torch.cuda.graph(replay, stream=torch.cuda.Stream(slots[0].device)):
                 outputs.extend(graph(*slots, *fixed))
         replay.replay()
         return [tensor.clone() for tensor in outputs]

@@ -232,6 +232,38 @@ def test_a_device_gives_the_cpus_results(name, own_generator, pretend):
     torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-4)
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
+@pytest.mark.parametrize("name", CASES)
+def test_a_real_gpu_gives_the_cpus_results(name, gpu):
+    expected = list(tensors_in(CASES[name]("cpu", seeded(0))))
+    found = list(tensors_in(CASES[name](gpu, seeded(0))))
+    assert {tensor.device for tensor in found} == {torch.empty(0, device=gpu).device}
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-4, check_device=False)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
+@pytest.mark.parametrize("name", CASES)
+def test_a_generator_on_a_real_gpu_is_the_only_source_there(name, gpu):
+    def run():
+        torch.manual_seed(0)  # Some cases build a module with no generator.
+        before = torch.get_device_module(gpu).get_rng_state(gpu)
+        found = list(tensors_in(CASES[name](gpu, torch.Generator(gpu).manual_seed(0))))
+        assert torch.equal(torch.get_device_module(gpu).get_rng_state(gpu), before)
+        return found
+
+    torch.testing.assert_close(run(), run(), rtol=1e-3, atol=1e-4)
+
+
+def test_the_estimators_train_on_a_real_gpu(gpu, tmp_path):
+    y = np.random.default_rng(0).uniform(-2, 2, (500, 1))
+    for kind in (sl.SetRegressor, sl.InverseRegressor):
+        model = kind(k=2, max_steps=300, device=gpu, random_state=0).fit(y**2, y)
+        found = model.predict([[1.0]])
+        np.testing.assert_allclose(np.sort(found.ravel()), [-1, 1], atol=0.15)
+        model.save(tmp_path / "model")
+        np.testing.assert_allclose(kind.load(tmp_path / "model").predict([[1.0]]), found, atol=1e-3)
+
+
 def test_the_estimator_trains_on_a_device(pretend, tmp_path):
     X = np.random.default_rng(0).uniform(-1, 1, (60, 2))
     options = {"k": 2, "width": 8, "max_steps": 4, "random_state": 0}

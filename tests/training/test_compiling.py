@@ -87,6 +87,21 @@ def test_compiled_training_gives_the_eager_results_and_compiles_once(setup, devi
 
 
 @needs_compiler
+@pytest.mark.parametrize("source", ["global", "own"])
+def test_compiling_on_a_gpu_draws_what_eager_training_draws(source, gpu):
+    def run(compile):
+        torch.manual_seed(0)
+        encoder = nn.Dropout(0.5)
+        model = sl.RandomizedSPEN(hyper(), sl.UniformStarts(4, 2), sl.Langevin(2), encoder=encoder)
+        generator = torch.Generator(gpu).manual_seed(0) if source == "own" else None
+        options = {"steps": 12, "batch_size": 8, "generator": generator, "progress": False}
+        history = sl.train(model.to(gpu), (X.to(gpu), Y.to(gpu)), compile=compile, **options)
+        return torch.tensor(history.loss), torch.rand(3, device=gpu)
+
+    torch.testing.assert_close(run(True), run(False), atol=1e-4, rtol=1e-3)
+
+
+@needs_compiler
 def test_changed_work_never_meets_an_old_graph():
     def run(factor, tensor, array):
         def function(x):
