@@ -7,7 +7,7 @@ from spenlib.baselines.heads import KHeads
 from spenlib.baselines.relaxations import gumbel_sinkhorn, neural_sort, relaxed_subsample
 from spenlib.descent.dynamics import Langevin, Leapfrog
 from spenlib.descent.gauss_newton import GaussNewton
-from spenlib.descent.optimizers import GradientDescent, LineSearch
+from spenlib.descent.optimizers import GradientDescent, LineSearch, MirrorDescent
 from spenlib.descent.spen import RandomizedSPEN
 from spenlib.descent.starts import LearnedStarts, StratifiedStarts, UniformStarts
 from spenlib.direct.losses import F1Loss, Loss
@@ -16,6 +16,7 @@ from spenlib.direct.objectives import DirectLoss, OracleDirectLoss, direct_loss,
 from spenlib.energies.domains import Box, Gaussian, Periodic, Simplex
 from spenlib.energies.gmm import GMMEnergy
 from spenlib.energies.landscape import ClosedFormEnergy, Landscape
+from spenlib.energies.pairwise import PairwiseEnergy
 from spenlib.energies.perceptrons import HyperEnergy, MLPEnergy
 from spenlib.energies.residual import ResidualEnergy
 from spenlib.evaluation import minimum_bayes_risk, oracle_cost, win_shares
@@ -72,8 +73,10 @@ __all__ = [
     "Loss",
     "MLPEnergy",
     "Matching",
+    "MirrorDescent",
     "NoiseScale",
     "OracleDirectLoss",
+    "PairwiseEnergy",
     "Periodic",
     "RandomizedSPEN",
     "ResidualEnergy",

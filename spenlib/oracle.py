@@ -15,8 +15,8 @@ from spenlib.checks import (
 
 Cost = Callable[[Tensor, Tensor], Tensor]
 """Maps predictions and targets, both (..., D), to one cost for each pair, (...)."""
-AIDS = ("relax", "temperature", "diversity", "bandwidth")
-"""The keywords of :func:`oracle_cost` that help training, and have no place in an evaluation."""
+AIDS = ("relax", "temperature", "diversity", "bandwidth", "ranking")
+"""The keywords of a loss that help training, and have no place in an evaluation."""
 
 
 def is_on(aid: float | Tensor) -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from spenlib.descent.constraints import Constraint, Projection, joined, violations_of
 from spenlib.descent.gauss_newton import GaussNewton
-from spenlib.descent.optimizers import LineSearch
+from spenlib.descent.optimizers import LineSearch, MirrorDescent
 from spenlib.descent.walls import Walls
 from spenlib.energies.autodiff import landscape_of, track_statistics
 from spenlib.energies.domains import Box, Domain, Periodic, Simplex
@@ -33,11 +33,13 @@ class Coordinates(NamedTuple):
         domain: What holds the outputs, if anything does.
         units: The shift and the scale, or None if they are 0 and 1.
         extent: The length in u of the region or, where there is none, of the starts.
+        mirror: Whether slopes are taken with respect to the outputs, and not to their logits.
     """
 
     domain: Domain | Walls | None
     units: Units = None
     extent: Tensor | float = 1.0
+    mirror: bool = False
 
     def read(self, like: Tensor) -> tuple[Tensor, Tensor]:
         """Return the shift and the scale."""
@@ -58,7 +60,11 @@ class Coordinates(NamedTuple):
 
     def pull_back(self, landscape: Landscape, like: Tensor) -> Landscape:
         """Return `landscape` as a function of these coordinates."""
-        if self.domain is not None:
+        if self.mirror and isinstance(self.domain, Box | Simplex):
+            box = self.domain.box
+            inner = landscape if box.identity else landscape.after(*box.read(like))
+            landscape = inner.at(lambda logits: box.standardise(self.domain.constrain(logits)))
+        elif self.domain is not None:
             landscape = self.domain.pull_back(landscape, like)
         return landscape if self.units is None else landscape.after(*self.units)
 
@@ -94,7 +100,7 @@ class Coordinates(NamedTuple):
 
 
 def coordinates_for(model: Any, x: Tensor, start: Tensor) -> tuple[Coordinates, Landscape]:
-    """Return the coordinates in which a SPEN descends for encoded inputs x, and its landscape."""
+    """Return the coordinates in which a SPEN descends for encoded x, and the landscape over y."""
     energy, optimizer, domain = model.energy, model.optimizer, model.domain
     if model.training and torch.is_grad_enabled():
         track_statistics(energy, x, start)
@@ -102,15 +108,15 @@ def coordinates_for(model: Any, x: Tensor, start: Tensor) -> tuple[Coordinates, 
     landscape = _landscape(model, region, x, start)
     if isinstance(optimizer, GaussNewton) and isinstance(domain, Box | Simplex):
         domain = Walls(domain)
-    standard = Coordinates(domain, _units(region, domain, start) if region else None)
+    units = _units(region, domain, start) if region else None
+    standard = Coordinates(domain, units, mirror=isinstance(optimizer, MirrorDescent))
     coordinates = standard._replace(units=_step_units(model, standard, landscape, start))
     if model.domain is None and region is None:
         size = start.detach().abs().amax((1, 2), keepdim=True)
         extent = size.where(size > 0, 1) / coordinates.read(start)[1]
     else:
         extent = standard.read(start)[1] / coordinates.read(start)[1]
-    coordinates = coordinates._replace(extent=torch.atleast_1d(extent).amin(-1, keepdim=True))
-    return coordinates, coordinates.pull_back(landscape, start)
+    return coordinates._replace(extent=torch.atleast_1d(extent).amin(-1, keepdim=True)), landscape
 
 
 def _step_units(model: Any, standard: Coordinates, landscape: Landscape, like: Tensor) -> Units:

@@ -72,6 +72,38 @@ class GradientDescent(Unrolled):
             yield y
 
 
+class MirrorDescent(Unrolled):
+    r"""Unrolled mirror descent, for labels in a :class:`Simplex` or a :class:`Box`.
+
+    .. math:: z_t = \beta_t z_{t-1} - \eta_t \nabla_y E(y_{t-1}), \qquad y_t = \text{softmax}(z_t)
+
+    In a box, a sigmoid takes the place of the softmax. :class:`GradientDescent` on the logits z
+    multiplies the slope by that of the softmax, which vanishes at a corner, so it cannot take back
+    a choice. Here the slope acts in full, and :math:`\beta_t < 1` lets old evidence fade. Both
+    numbers are learned for each step. With :math:`\beta_t = 0` this is mean-field inference.
+
+    Args:
+        steps: The number of steps.
+        step_size: The initial value of every :math:`\eta_t`. 1 by default, which is scaled to an
+            energy of your own as that of :class:`GradientDescent` is.
+        decay: The initial value of every :math:`\beta_t`.
+    """
+
+    def __init__(
+        self, steps: int = 12, *, step_size: float | None = None, decay: float = 0.8
+    ) -> None:
+        super().__init__(steps, step_size, 1.0)
+        self.log_decays = log_parameter("decay", decay, steps)
+
+    def forward(
+        self, landscape: Landscape, z: Tensor, generator: Generator | None = None
+    ) -> Iterator[Tensor]:
+        """Yield the logits after each step. The landscape's gradient is the one in y."""
+        for step_size, decay in zip(self.step_sizes(z), self.log_decays.exp().to(z), strict=True):
+            z = landscape.allowed(z, torch.addcmul(decay * z, landscape.gradient(z), -step_size))
+            yield z
+
+
 class LineSearch(nn.Module):
     """Descent with backtracking line search, for test time. It has nothing to learn.
 

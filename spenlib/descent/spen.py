@@ -10,10 +10,12 @@ from torch import Generator, Tensor, nn
 
 from spenlib.checks import (
     autocasting,
+    check_count,
     check_finite,
     check_fits,
     check_inputs,
     check_items,
+    check_number,
     check_tensor,
     has_values,
     on_gradient,
@@ -21,10 +23,12 @@ from spenlib.checks import (
 )
 from spenlib.descent.constraints import Constraint
 from spenlib.descent.coordinates import Coordinates, coordinates_for
-from spenlib.descent.optimizers import GradientDescent, LineSearch, Unrolled
+from spenlib.descent.optimizers import GradientDescent, LineSearch, MirrorDescent, Unrolled
+from spenlib.descent.ranking import ranking_loss
+from spenlib.descent.search import Effort, search
 from spenlib.descent.starts import LearnedStarts, Starts
 from spenlib.energies.autodiff import check_curvature
-from spenlib.energies.domains import Domain, Periodic
+from spenlib.energies.domains import Box, Domain, Periodic, Simplex
 from spenlib.energies.landscape import (
     ClosedFormEnergy,
     Energy,
@@ -36,16 +40,21 @@ from spenlib.energies.landscape import (
 )
 from spenlib.energies.regions import Region
 from spenlib.oracle import Cost, as_targets, cost_table, is_on, oracle_cost, squared_distance
+from spenlib.randomness import seeded
 
 Choose = Callable[[Tensor], Tensor]
 
 
 class _Descent(NamedTuple):
-    """A landscape and its starts, in coordinates whose method `place` leads back to outputs."""
+    """A landscape and its starts, in coordinates whose method `place` leads back to outputs.
+
+    With a domain, `over_outputs` is the same landscape as a function of the outputs themselves.
+    """
 
     coordinates: Region | Coordinates
     landscape: Landscape
     start: Tensor
+    over_outputs: Any = None
 
 
 class RandomizedSPEN(nn.Module):
@@ -66,7 +75,7 @@ class RandomizedSPEN(nn.Module):
             module, its parameters are trained.
         starts: :class:`UniformStarts`, :class:`StratifiedStarts` or :class:`LearnedStarts`.
         optimizer: :class:`GradientDescent` (the default), :class:`Langevin`, :class:`Leapfrog`,
-            :class:`LineSearch` or :class:`GaussNewton`.
+            :class:`LineSearch`, :class:`GaussNewton` or, for labels, :class:`MirrorDescent`.
         domain: A :class:`Box` or :class:`Simplex` that holds every iterate; the optimizer then
             moves logits or, if it is :class:`GaussNewton`, slides along the walls. For discrete
             labels, ``domain.round`` turns predictions into labels. For angles, :class:`Periodic`.
@@ -88,6 +97,8 @@ class RandomizedSPEN(nn.Module):
         super().__init__()
         self.energy, self.starts, self.domain, self.encoder = energy, starts, domain, encoder
         self.optimizer = GradientDescent() if optimizer is None else optimizer
+        if isinstance(optimizer, MirrorDescent):
+            self._label_domain("MirrorDescent")
         if isinstance(starts, Starts) and isinstance(self.optimizer, Unrolled):
             self.optimizer.units.with_room_for(starts.dim)
         if domain is not None and isinstance(starts, Starts):
@@ -123,7 +134,7 @@ class RandomizedSPEN(nn.Module):
             (steps + 1, B, K, D).
         """
         with torch.set_grad_enabled(self.training and torch.is_grad_enabled()):
-            coordinates, landscape, start = self._prepare(x, generator, start, constraint)
+            coordinates, landscape, start, _ = self._prepare(x, generator, start, constraint)
             steps = self.optimizer(landscape, start, generator)
             path = [start, *steps] if trajectory else list(deque(steps, maxlen=1))
             if constraint is not None and isinstance(coordinates, Coordinates):
@@ -140,15 +151,23 @@ class RandomizedSPEN(nn.Module):
         *,
         generator: Generator | None = None,
         cost: Cost | None = None,
+        ranking: float | None = None,
         **options: Any,
     ) -> Tensor:
         """Return the Oracle-K cost of one set of predictions for each input.
+
+        On labels, and in training mode, a term is added that teaches the energy to rank. It is the
+        cross-entropy of the target against the model's own wrong, rounded predictions, with -E as
+        their logits. :meth:`search` relies on it.
 
         Args:
             x: Inputs, (B, ...).
             y: Targets, (B, D) or (B, M, D).
             generator: The source of the starts and of any other noise.
             cost: The cost of one prediction. By default, squared distance within the domain.
+            ranking: The weight of that term. It is 1 in a :class:`Simplex` or with
+                :class:`MirrorDescent`, and otherwise 0. Targets that are not corners of the domain
+                are left out of it.
             **options: The training aids of :func:`oracle_cost`.
 
         Warns:
@@ -161,6 +180,14 @@ class RandomizedSPEN(nn.Module):
         periodic = self.domain.cost if isinstance(self.domain, Periodic) else None
         cost = cost or periodic or squared_distance
         self._check_once(descent, None if periodic else y, cost)
+        if mirror := isinstance(self.optimizer, MirrorDescent):
+            self._label_domain("MirrorDescent").check_targets(y)
+        ranking = float(mirror or isinstance(self.domain, Simplex)) if ranking is None else ranking
+        check_number("ranking", ranking, 0)
+        if is_on(ranking) and self.training:
+            domain, ends = self._label_domain("ranking"), self._ends(descent, generator)
+            term = ranking_loss(descent.over_outputs, domain, ends, y, cost)
+            return oracle_cost(ends, y, cost=cost, **options) + ranking * term
         few_targets = 2 * y.shape[1] <= descent.start.shape[1]
         if not few_targets or any(map(is_on, options.values())):
             return oracle_cost(self._ends(descent, generator), y, cost=cost, **options)
@@ -193,6 +220,64 @@ class RandomizedSPEN(nn.Module):
         self._check_once(descent)
         return self._chosen(descent, checked, generator)
 
+    @torch.no_grad()
+    def search(
+        self,
+        x: Any,
+        k: int,
+        *,
+        starts: int = 128,
+        steps: int = 200,
+        dim: int | None = None,
+        compile: bool = False,
+        generator: Generator | None = None,
+        progress: bool = True,
+    ) -> tuple[Tensor, Tensor]:
+        """Return the `k` distinct answers of lowest energy that a search finds, lowest first.
+
+        Answers are corners of the domain: one-hot labels in a :class:`Simplex`, and binary ones in
+        a :class:`Box`. The model descends from uniform starts, rounds the ends, and anneals each on
+        the same energy, at temperatures that follow the energy's own scale. Any energy will do,
+        though the moves are best for a quadratic one. Memory does not grow with the effort.
+
+        The search is not exhaustive, and it does not know which answers are right. After training,
+        right ones have nearly the same energy, and near misses follow after a jump.
+
+        Args:
+            x: Inputs, (B, ...).
+            k: The most answers for each input.
+            starts: The least number of descents for each input. More find more answers.
+            steps: Steps of annealing after each descent. More solve harder problems.
+            dim: The size D of an output, if the energy takes others than it was trained on.
+            compile: Whether to run the annealing as a compiled graph, as in :func:`train`.
+            generator: The source of all randomness.
+            progress: Whether to show a progress bar.
+
+        Returns:
+            The answers (B, k, D) and their energies (B, k), with no gradient. Past the last answer
+            found for an input they are zeros and inf.
+        """
+        domain, features = self._label_domain("search"), self._encode(x)
+        like = self._draw(features[:1], seeded(0))[0, 0]
+        like = like.new_zeros(len(like) if dim is None else check_count("dim", dim))
+        domain.check_dim(len(like))
+        effort = Effort(check_count("starts", starts), check_count("steps", steps, 0), compile)
+
+        def descend(piece: Tensor, start: Tensor) -> tuple[Tensor, Landscape]:
+            descent = self._descent(piece, start)
+            return self._ends(descent, generator), descent.over_outputs
+
+        return search(descend, domain, features, like, k, effort, generator, progress)
+
+    def _label_domain(self, user: str) -> Box | Simplex:
+        """Return the domain, which must be one of labels."""
+        if not isinstance(self.domain, Box | Simplex):
+            raise ValueError(
+                f"{user} works on labels, so the model needs domain=Simplex(classes) or, for "
+                f"binary labels, domain=Box(). It has domain={self.domain!r}."
+            )
+        return self.domain
+
     def _prepare(
         self,
         x: Any,
@@ -201,13 +286,23 @@ class RandomizedSPEN(nn.Module):
         constraint: Constraint | None = None,
     ) -> _Descent:
         """Encode x, draw the starts, and find the landscape that they descend."""
+        features = self._encode(x)
+        start = self._draw(features, generator) if start is None else self._given(start, features)
+        return self._descent(features, start, constraint, x)
+
+    def _encode(self, x: Any) -> Tensor:
+        """Return what the energy sees of x."""
         check_inputs(x, nested=self.encoder is not None)
         features = x if self.encoder is None else self.encoder(x)
         check_tensor("the encoder's output", features, floating=False)
         # Autocast may speed up the energy, but iterates need single precision.
-        if autocasting(features) and features.is_floating_point():
-            features = widen(features)
-        start = self._draw(features, generator) if start is None else self._given(start, features)
+        narrow = autocasting(features) and features.is_floating_point()
+        return widen(features) if narrow else features
+
+    def _descent(
+        self, features: Tensor, start: Tensor, constraint: Constraint | None = None, x: Any = None
+    ) -> _Descent:
+        """Put the energy and the starts in the coordinates that the optimizer moves."""
         size = start.shape[0] * start.shape[1] * getattr(self.energy, "hidden", 1) * start.itemsize
         check_fits("the starts at the energy's width", size, start.device)
         if is_built_in(self.energy) and self.domain is None and constraint is None:
@@ -215,10 +310,11 @@ class RandomizedSPEN(nn.Module):
             check_pair(features, start, self.energy.y_dim)
             region = own if (own := self.energy.region).fixed else self.region or own
             return _Descent(region, self.energy.standard(features), region.standardise(start))
-        coordinates, landscape = coordinates_for(self, features, start)
+        coordinates, over_outputs = coordinates_for(self, features, start)
+        landscape = coordinates.pull_back(over_outputs, start)
         start = coordinates.standardise(start)
         projection = coordinates.projection(constraint, x, start)
-        return _Descent(coordinates, landscape._replace(projection=projection), start)
+        return _Descent(coordinates, landscape._replace(projection=projection), start, over_outputs)
 
     def _draw(self, x: Tensor, generator: Generator | None) -> Tensor:
         """Draw the model's own starts. Those with no region yet come in the unit cube."""

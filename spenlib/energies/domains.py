@@ -43,6 +43,8 @@ class Box(Region):
     It is a region, a domain for descent or HMC, and the convex relaxation of binary labels.
     """
 
+    classes = 2
+
     def __init__(self, low: PerAxis = 0.0, high: PerAxis = 1.0) -> None:
         lower, upper = _pair(low, high)
         if not ((upper - lower).isfinite() & (lower < upper)).all():
@@ -74,7 +76,23 @@ class Box(Region):
 
     def round(self, y: Tensor) -> Tensor:
         """Move each point to the nearest corner."""
-        return self.place((self.standardise(y) > 0.5).to(y.dtype))
+        return self.corner(self.labels(y), y)
+
+    def labels(self, y: Tensor) -> Tensor:
+        """Return 0 for each coordinate that is nearer `low`, and 1 for the others."""
+        return (self.standardise(y) > 0.5).long()
+
+    def corner(self, labels: Tensor, like: Tensor) -> Tensor:
+        """Return the outputs that have these labels."""
+        return self.place(labels.to(like.dtype))
+
+    def by_class(self, slope: Tensor) -> Tensor:
+        """Split a slope (..., D) into the rise toward `low` and `high`, up to a constant."""
+        return torch.stack([torch.zeros_like(slope), slope * self.read(slope)[1]], -1)
+
+    def check_targets(self, y: Tensor) -> None:
+        """Refuse targets outside the box."""
+        check_items(~self.holds(y), "y must lie in the domain, from low to high, but does not")
 
     def pull_back(self, landscape: Landscape, like: Tensor) -> Landscape:
         """Return `landscape` as a function of logits."""
@@ -107,12 +125,22 @@ class Simplex(nn.Module):
         """Lift weights to where the softmax still has a slope."""
         return y.clamp(min=_MARGIN)
 
-    def _labels(self, y: Tensor) -> Tensor:
+    def check_targets(self, y: Tensor) -> None:
+        """Refuse targets whose labels are neither one-hot nor probabilities."""
+        weights = widen(self.by_class(y))
+        # The sum may be off by the rounding of half precision.
+        bad = (weights < 0).any(-1) | ((weights.sum(-1) - 1).abs() > 2**-7)
+        problem = f"each run of {self.classes} entries of y must be one-hot, or sum to 1"
+        check_items(bad, f"{problem} with none negative, but one does not")
+
+    def by_class(self, y: Tensor) -> Tensor:
+        """Split outputs, or slopes, from (..., D) into (..., labels, classes)."""
         return y.unflatten(-1, (-1, self.classes))
 
     def constrain(self, logits: Tensor) -> Tensor:
         """Map logits to probabilities."""
-        return self._labels(logits).softmax(-1).flatten(-2)
+        # Along a short last axis, PyTorch's softmax is several times slower on a CPU.
+        return self.by_class(logits).movedim(-1, 0).softmax(0).movedim(0, -1).flatten(-2)
 
     def unconstrain(self, y: Tensor) -> Tensor:
         """Map positive weights, normalised or not, to logits."""
@@ -120,15 +148,23 @@ class Simplex(nn.Module):
 
     def round(self, y: Tensor) -> Tensor:
         """Replace each label's probabilities by the one-hot code of the likeliest class."""
-        labels = self._labels(y)
-        return torch.zeros_like(labels).scatter_(-1, labels.argmax(-1, True), 1).flatten(-2)
+        return self.corner(self.labels(y), y)
+
+    def labels(self, y: Tensor) -> Tensor:
+        """Return the likeliest class of each label, as integers (..., D / classes)."""
+        return self.by_class(y).argmax(-1)
+
+    def corner(self, labels: Tensor, like: Tensor) -> Tensor:
+        """Return the one-hot outputs that have these labels."""
+        zeros = like.new_zeros(*labels.shape, self.classes)
+        return zeros.scatter_(-1, labels[..., None], 1).flatten(-2)
 
     def pull_back(self, landscape: Landscape, like: Tensor) -> Landscape:
         """Return `landscape` as a function of logits."""
 
         def pull(y: Tensor, slope: Tensor) -> Tensor:
-            weighted = self._labels(y * slope)
-            return (weighted - self._labels(y) * weighted.sum(-1, keepdim=True)).flatten(-2)
+            weighted = self.by_class(y * slope)
+            return (weighted - self.by_class(y) * weighted.sum(-1, keepdim=True)).flatten(-2)
 
         return landscape.through(self.constrain, pull)
 

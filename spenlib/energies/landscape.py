@@ -185,14 +185,18 @@ def check_pair(x: Tensor, y: Tensor, y_dim: int | None = None) -> None:
         raise TypeError(f"x is {x.dtype} but y is {y.dtype}; convert one of them with .to()")
 
 
-def apply_layer(linear: nn.Linear, x: Tensor) -> Tensor:
-    """Apply an energy's layer to inputs, naming any mismatch."""
-    if x.shape[1:] != (linear.in_features,):
-        raise ValueError(f"x must have shape (B, {linear.in_features}), got {tuple(x.shape)}")
-    weight = linear.weight
+def check_suits(x: Tensor, size: int, weight: Tensor) -> None:
+    """Require inputs (B, size) of the same type and device as an energy's weight."""
+    if x.shape[1:] != (size,):
+        raise ValueError(f"x must have shape (B, {size}), got {tuple(x.shape)}")
     if x.device != weight.device or (x.dtype != weight.dtype and not autocasting(x)):
         raise TypeError(
             f"x is {x.dtype} on {x.device}, but the energy is {weight.dtype} on {weight.device}; "
             "convert one of them with .to()"
         )
-    return functional.linear(x, weight, linear.bias)
+
+
+def apply_layer(linear: nn.Linear, x: Tensor) -> Tensor:
+    """Apply an energy's layer to inputs, naming any mismatch."""
+    check_suits(x, linear.in_features, linear.weight)
+    return functional.linear(x, linear.weight, linear.bias)

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from spenlib.checks import check_choice, check_count, check_fits, check_positive
 from spenlib.energies.landscape import BuiltInEnergy, Landscape, apply_layer
-from spenlib.energies.products import LARGE, large_product
+from spenlib.energies.products import product
 from spenlib.energies.regions import Region
 from spenlib.randomness import layer, normal, uniform
 
@@ -18,13 +18,6 @@ _ACTIVATIONS: dict[str, tuple[Callable[[Tensor], Tensor], Callable[[Tensor], Ten
     "softplus": (functional.softplus, lambda v: v.sigmoid() if v.requires_grad else v.sigmoid_()),
     "relu": (torch.relu, lambda v: v.detach().gt_(0)),
 }
-
-
-def _product(rows: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Return ``rows @ matrix + bias``."""
-    if isinstance(count := rows.shape[0], int) and count * matrix.numel() >= LARGE:
-        return large_product(rows, matrix, bias)
-    return rows.mm(matrix) if bias is None else bias.addmm(rows, matrix)
 
 
 class _TwoLayerEnergy(BuiltInEnergy):
@@ -65,7 +58,7 @@ class _TwoLayerEnergy(BuiltInEnergy):
         def layers(y: Tensor) -> tuple[Tensor, Tensor]:
             first = bias.baddbmm(y, weight) if weight.ndim == 3 else y @ weight + bias
             first = first.flatten(0, 1)
-            return first, _product(activate(first), forth, second_bias)
+            return first, product(activate(first), forth, second_bias)
 
         def energy(y: Tensor) -> Tensor:
             return (activate(layers(y)[1]) @ output).view(y.shape[:2])
@@ -73,7 +66,7 @@ class _TwoLayerEnergy(BuiltInEnergy):
         def gradient(y: Tensor) -> Tensor:
             # Back-propagation by hand, from the output through both layers to y.
             first, top = layers(y)
-            signal = _product(slope_of(top), folded)
+            signal = product(slope_of(top), folded)
             signal = (
                 signal * slope_of(first) if signal.requires_grad else signal.mul_(slope_of(first))
             )

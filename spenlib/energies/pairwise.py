@@ -1,0 +1,64 @@
+"""An energy for many labels, with a weight for each pair of entries."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from spenlib.checks import check_fits
+from spenlib.energies.landscape import BuiltInEnergy, Landscape, check_suits
+from spenlib.energies.products import product
+
+
+class PairwiseEnergy(BuiltInEnergy):
+    r"""Scores each entry of y by the input, and each pair of entries by a learned weight.
+
+    .. math:: E_x(y) = -a\, x^\top y + \tfrac12\, y^\top W y
+
+    x (B, D) holds one score for each entry of y: the one-hot clues of a puzzle, with zeros where
+    there is none, or the output of the model's `encoder`. The number a is positive, and W is
+    symmetric and begins at zero. A pair with a positive weight is one that the energy avoids.
+
+    Args:
+        dim: The size D of an output.
+        ties: Integers (D, D). Pairs with the same number share one weight, so that what is learned
+            about one holds for all. By default every pair has its own.
+    """
+
+    ties: Tensor | None
+
+    def __init__(self, dim: int, ties: Any = None) -> None:
+        super().__init__(dim, None)
+        check_fits(f"the weights of dim={dim}", 4 * dim * dim)
+        shape: tuple[int, ...] = (dim, dim)
+        if ties is not None:
+            ties = torch.as_tensor(ties, device="cpu")
+            if ties.is_floating_point() or ties.is_complex():
+                raise TypeError(f"ties must hold integers, got {ties.dtype}")
+            if ties.shape != shape:
+                raise ValueError(f"ties must have shape {shape}, got {tuple(ties.shape)}")
+            numbers, ties = ties.unique(return_inverse=True)
+            shape = numbers.shape
+        self.register_buffer("ties", ties)
+        self.weight = nn.Parameter(torch.zeros(shape))
+        self.log_input_weight = nn.Parameter(torch.zeros(()))
+
+    def matrix(self) -> Tensor:
+        """Return W, (D, D)."""
+        weight = self.weight
+        if self.ties is not None:
+            weight = weight.index_select(0, self.ties.flatten()).view_as(self.ties)
+        return (weight + weight.T) / 2
+
+    def standard(self, x: Tensor) -> Landscape:
+        """Compute the scores of the entries, and W."""
+        x = x if x.is_floating_point() else x.to(self.weight.dtype)
+        check_suits(x, self.y_dim, self.weight)
+        scores, matrix = self.log_input_weight.exp() * x[:, None], self.matrix()
+        self.region.fix_if_trained(scores, matrix)
+
+        def pull(y: Tensor) -> Tensor:
+            # W is symmetric, and its transpose has the layout that a large product reads.
+            return product(y.flatten(0, 1), matrix.T).view(y.shape)
+
+        return Landscape(lambda y: (y * (pull(y) / 2 - scores)).sum(-1), lambda y: pull(y) - scores)
