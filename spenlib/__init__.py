@@ -10,7 +10,7 @@ from spenlib.descent.gauss_newton import GaussNewton
 from spenlib.descent.optimizers import GradientDescent, LineSearch
 from spenlib.descent.spen import RandomizedSPEN
 from spenlib.descent.starts import LearnedStarts, StratifiedStarts, UniformStarts
-from spenlib.direct.losses import F1Loss, Loss
+from spenlib.direct.losses import AnyLoss, F1Loss, Loss
 from spenlib.direct.noise import NoiseScale, sample_perturbed
 from spenlib.direct.objectives import DirectLoss, OracleDirectLoss, direct_loss, oracle_direct_loss
 from spenlib.energies.domains import Box, Gaussian, Periodic, Simplex
@@ -48,6 +48,7 @@ else:
 
 
 __all__ = [
+    "AnyLoss",
     "Binary",
     "Box",
     "Categorical",

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from spenlib.direct.losses import Loss, loss_argmax, loss_values
+from spenlib.direct.losses import AnyLoss, Candidates, Loss, loss_argmax, loss_values
 from spenlib.structures.masks import SINGLE, masks_in
 from spenlib.structures.structure import Structure, across_sets
 
@@ -26,7 +26,8 @@ class Problem(NamedTuple):
 
     `plain` is the scores with their masks clamped, and `like` has the dtype of solutions. They and
     linear `costs` are (B, ...), and `perturbed` and `noise` are (S, B, ...). Each `k` items in a
-    row are the score sets of one input.
+    row are the score sets of one input. `clamped` marks where the noise lifted a score above the
+    structure's ``max_score``. An :class:`AnyLoss` is maximised only among its `candidates`.
     """
 
     scores: Tensor
@@ -38,6 +39,8 @@ class Problem(NamedTuple):
     noise: Tensor | None
     costs: Tensor | Loss
     k: int
+    clamped: Tensor | None
+    candidates: Candidates | None = None
 
     def solve(self, scores: Tensor) -> Tensor:
         """Maximise scores (R, B, ...)."""
@@ -47,6 +50,8 @@ class Problem(NamedTuple):
         """Maximise scores (R, B, ...) plus `epsilon` times the loss."""
         if isinstance(self.costs, Tensor):
             return self.solve(scores + epsilon * self.costs)
+        if self.candidates is not None:
+            return self.candidates.argmax(scores, epsilon)
         if not (epsilon := float(epsilon)):
             return self.solve(scores)
         fixed: Any = {"epsilon": epsilon, "structure": self.structure, "dtype": self.like.dtype}
@@ -57,6 +62,19 @@ class Problem(NamedTuple):
         if isinstance(self.costs, Tensor):
             return dot(solutions, self.costs)
         return across_sets(partial(loss_values, self.costs), solutions, self.k)
+
+
+def with_candidates(problem: Problem, loss: AnyLoss) -> Problem:
+    """Rank the solutions and find their losses once, for all the maximisations of one step."""
+    structure, like = problem.structure, problem.like
+
+    def rank(sets: Tensor) -> Tensor:
+        return torch.stack([loss.best(one, structure) for one in sets])
+
+    scores = problem.perturbed if structure.takes_doubles else problem.perturbed.to(like)
+    solutions = across_sets(rank, scores, problem.k).to(like).movedim(2, 0)
+    losses = problem.losses(solutions.flatten(0, 1)).view(solutions.shape[:3])
+    return problem._replace(candidates=Candidates(solutions, losses))
 
 
 class Result(NamedTuple):
@@ -161,7 +179,8 @@ def _solve_twice(
     """Return y* and y(epsilon), both (S, B, ...), and epsilon."""
     scores, costs = problem.perturbed, problem.costs
     if epsilon is None or not isinstance(costs, Tensor):
-        found = problem.solve(scores)
+        listed = problem.candidates
+        found = problem.solve(scores) if listed is None else listed.solutions[0]
         chosen = _choose_epsilon(problem, found, relax) if epsilon is None else epsilon
         return found, problem.augmented(scores, chosen), chosen
     both = torch.cat([scores, scores])
@@ -173,6 +192,8 @@ def _solve_twice(
 def _attach(problem: Problem, value: Tensor, change: Tensor, divisor: float | Tensor) -> Tensor:
     """Give `value` the gradients that follow from ``change / divisor``."""
     scores, sigma, for_sigma = problem.scores, problem.sigma, None
+    if problem.clamped is not None:  # The clamp's derivative is zero there.
+        change = change.masked_fill(problem.clamped, 0)
     factor = (1 / divisor).where(divisor != 0, 0) if isinstance(divisor, Tensor) else 1 / divisor
     if isinstance(sigma, Tensor) and sigma.requires_grad and problem.noise is not None:
         for_sigma = dot(change, problem.noise).sum_to_size(sigma.shape) * factor

@@ -1,17 +1,19 @@
 """Losses that are not linear in the solution."""
 
-from typing import Protocol, runtime_checkable
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from spenlib.checks import check_finite, check_items, check_number, check_tensor, widen
+from spenlib.checks import check_count, check_finite, check_items, check_number, check_tensor, widen
 from spenlib.structures.binary import Binary
 from spenlib.structures.host import on_host
+from spenlib.structures.kbest import k_best
 from spenlib.structures.masks import read_scores
 from spenlib.structures.matching import Matching
-from spenlib.structures.structure import Structure, as_structure, full_precision, solve_each
+from spenlib.structures.structure import Argmax, Structure, as_structure, full_precision, solve_each
 from spenlib.structures.topk import TopK
 
 
@@ -30,7 +32,8 @@ class Loss(Protocol):
         """Return the solutions (B, ...) that maximise ``<scores, y> + epsilon * loss(y)``.
 
         Unless you give a positive epsilon, it is negative. `structure` is the one that the direct
-        loss was given, with an ``argmax`` for linear scores.
+        loss was given, with an ``argmax`` for linear scores. If it has a ``max_score``, clamp the
+        scores that you pass to it there.
         """
 
 
@@ -95,7 +98,7 @@ class F1Loss:
         if method is not Binary.solve:
             raise TypeError(
                 "F1Loss needs the structure Binary(), TopK(k), Categorical() or Matching(), "
-                f"got {getattr(structure, 'function', structure)!r}"
+                f"got {getattr(structure, 'function', structure)!r}. On others, use AnyLoss"
             )
         from spenlib.structures.kernels.f1 import solve_f1
 
@@ -103,6 +106,62 @@ class F1Loss:
         solutions, labels = np.zeros_like(values), self.truth.flatten(1).numpy(force=True)
         solve_f1(values, values.argsort(), np.ascontiguousarray(labels), epsilon, solutions)
         return torch.from_numpy(solutions).view(scores.shape).to(scores)
+
+
+class Candidates(NamedTuple):
+    """The k best `solutions` (k, ...) of some problems, best first, and their `losses`."""
+
+    solutions: Tensor
+    losses: Tensor
+
+    def argmax(self, scores: Tensor, epsilon: float | Tensor) -> Tensor:
+        """Return the first candidate that maximises ``<scores, y> + epsilon * loss(y)``."""
+        # As differences from the best, the sums leave out the large terms that all of them share.
+        terms = (self.solutions - self.solutions[0]) * scores.nan_to_num(neginf=0)
+        gains = terms.reshape(*self.losses.shape, -1).sum(-1) + epsilon * self.losses
+        best = gains.argmax(0).view(1, *gains.shape[1:], *[1] * (terms.ndim - gains.ndim))
+        return self.solutions.take_along_dim(best, 0)[0]
+
+
+class AnyLoss:
+    """Any function of a solution, such as one minus the F1 of spans, as a :class:`Loss`.
+
+    It maximises ``<scores, y> + epsilon * function(y)`` among the `k` solutions with the highest
+    scores, so it works on every structure that :func:`k_best` does. **That is exact** if there are
+    at most `k` solutions, or if the k-th trails the first in score by at least ``abs(epsilon)``
+    times the function's range. Otherwise it may miss a better solution further down.
+
+    An item gives a gradient only if one of its `k` best has a lower loss than the first. With many
+    solutions, first train on a likelihood or on linear costs. The default epsilon is chosen from
+    the lowest loss among the `k`.
+
+    Args:
+        function: Maps one batch's 0/1 solutions (B, ...) to their finite losses (B,), as a tensor,
+            an array or a list. It needs no gradient, and is called about `k` times for each draw.
+        k: The number of solutions to try, at least 2.
+    """
+
+    def __init__(self, function: Callable[[Tensor], Any], k: int = 16) -> None:
+        if not callable(function):
+            raise TypeError(f"function must be callable, got {type(function).__name__}")
+        self.function, self.k = function, check_count("k", k, 2)
+
+    def __call__(self, y: Tensor) -> Tensor:
+        """Return the function's values for solutions (B, ...), as (B,)."""
+        return torch.as_tensor(self.function(y), dtype=widen(y).dtype).to(y.device)
+
+    def argmax(self, scores: Tensor, epsilon: float, structure: Structure | Argmax) -> Tensor:
+        """Maximise ``<scores, y> + epsilon * function(y)`` among the k best of scores (B, ...)."""
+        solutions = widen(self.best(scores, structure)).transpose(0, 1)
+        candidates = Candidates(solutions, loss_values(self, solutions))
+        found = candidates.argmax(read_scores(scores.detach()), check_number("epsilon", epsilon))
+        return found.to(scores.dtype)
+
+    def best(self, scores: Tensor, structure: Structure | Argmax) -> Tensor:
+        """Return the k best solutions, (B, k, ...). Past an item's last, its first is repeated."""
+        found, values = k_best(scores, structure, self.k)
+        missing = values.isneginf().view(*values.shape, *[1] * (scores.ndim - 1))
+        return found[:, :1].where(missing, found)
 
 
 def loss_values(loss: Loss, y: Tensor) -> Tensor:

@@ -10,8 +10,15 @@ import torch
 from torch import Generator, Tensor, nn
 
 from spenlib.checks import check_count, check_finite, check_number, check_tensor, has_values, widen
-from spenlib.direct.estimator import Problem, Result, mean_loss, oracle_loss, regrets
-from spenlib.direct.losses import F1Loss, Loss
+from spenlib.direct.estimator import (
+    Problem,
+    Result,
+    mean_loss,
+    oracle_loss,
+    regrets,
+    with_candidates,
+)
+from spenlib.direct.losses import AnyLoss, F1Loss, Loss
 from spenlib.direct.noise import perturb
 from spenlib.structures.masks import check_scores, read_scores
 from spenlib.structures.structure import Argmax, Structure, as_structure
@@ -39,8 +46,8 @@ def _read_costs(
             )
     elif isinstance(costs, type) or not isinstance(costs, Loss):
         raise TypeError(
-            "costs must be a torch.Tensor, or a loss object such as F1Loss(truth) that can be "
-            f"called and has an argmax method, got {type(costs).__name__}"
+            "costs must be a torch.Tensor, or a loss object that can be called and has an argmax "
+            f"method, such as F1Loss(truth) or AnyLoss(function), got {type(costs).__name__}"
         )
     if not isinstance(costs, Tensor):
         return costs
@@ -69,7 +76,8 @@ def _pose(
     structure, k = as_structure(structure), 1
     if oracle:
         check_tensor("scores", scores, "B, K, N, ...")
-        structure.check(scores[:, 0])
+        for one in scores.unbind(1):
+            structure.check(one)
         check_scores(scores.detach())
         batch, k = scores.shape[:2]
         if isinstance(sigma, Tensor) and sigma.ndim:
@@ -89,7 +97,10 @@ def _pose(
         costs = costs.repeat_interleave(k, 0)
     sigma = sigma.to(like) if isinstance(sigma, Tensor) else sigma
     perturbed, noise = perturb(plain, like, structure, sigma, samples, generator, copies=5, k=k)
-    return Problem(scores, sigma, structure, plain, like, perturbed, noise, costs, k)
+    clamped = perturbed > structure.max_score if structure.max_score < math.inf else None
+    perturbed = structure.clamp(perturbed)
+    problem = Problem(scores, sigma, structure, plain, like, perturbed, noise, costs, k, clamped)
+    return with_candidates(problem, costs) if isinstance(costs, AnyLoss) else problem
 
 
 def _stuck(problem: Problem, result: Result) -> bool:
@@ -136,8 +147,10 @@ def direct_loss(
         scores: :math:`\mu`, (B, ...). An entry of -inf is forbidden, and one with a mask such as
             -1e9 is avoided.
         costs: :math:`c`, shaped like `scores`, for the loss :math:`\ell(y) = \langle c, y \rangle`.
-            Or a :class:`Loss` that is not linear, such as :class:`F1Loss`.
-        structure: A structure, or a function from scores (B, ...) to their 0/1 maximiser.
+            Or a :class:`Loss` that is not linear, such as :class:`F1Loss` or :class:`AnyLoss`.
+        structure: A structure, or a function from scores (B, ...) to their 0/1 maximiser. The
+            function gets scores of either sign. If it takes no negative cost, like Dijkstra's
+            algorithm, make it the ``argmax`` of a :class:`Structure` with ``max_score = 0``.
         sigma: The noise level: 0, a fixed number, or a (B,) tensor that may be learned.
         epsilon: A fixed value, in scores per unit of cost. Negative moves towards better
             structures, positive away from worse ones. If it changes no solution although the

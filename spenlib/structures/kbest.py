@@ -46,7 +46,7 @@ def k_best(scores: Tensor, structure: Structure | Argmax, k: int) -> tuple[Tenso
 
     A solver of your own must be exact for scores of either sign. It sees the batch as given, and
     -inf only where `scores` has it. It is called about k times for each one in a solution or, if
-    solutions differ in their number of ones, for each entry.
+    solutions differ in their number of ones, for each entry. One with a ``max_score`` is refused.
 
     Args:
         scores: (B, ...). An entry of -inf is forbidden, and one with a mask such as -1e9 is used

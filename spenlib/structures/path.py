@@ -1,9 +1,9 @@
-"""Paths through a directed acyclic graph."""
+"""Paths through a graph."""
 
 import copy
 import graphlib
 import reprlib
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -11,7 +11,7 @@ import torch
 from torch import Generator, Tensor
 
 from spenlib.checks import check_count, check_fits
-from spenlib.structures.graph import Ranking, connect, rank_paths
+from spenlib.structures.graph import Ranking, connect, rank_paths, rank_routes
 from spenlib.structures.host import on_host, solve_on_host
 from spenlib.structures.structure import Structure
 
@@ -25,30 +25,33 @@ def _plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-def _read_edges(edges: Any) -> list[tuple[Hashable, Hashable]]:
+def _read_edges(edges: Any) -> tuple[list[tuple[Hashable, Hashable]], bool]:
+    """Return the pairs of nodes, and whether they came from a graph that is undirected."""
+    view = getattr(edges, "edges", edges)
     try:
-        pairs = [
-            (_plain(tail), _plain(head)) for tail, head in _plain(getattr(edges, "edges", edges))
-        ]
+        # Calling a multigraph's edges leaves out their keys.
+        listed = _plain(view() if callable(view) else view)
+        pairs = [(_plain(tail), _plain(head)) for tail, head in listed]
         hash(tuple(pairs))
     except (TypeError, ValueError):
         pairs = []
     if not pairs:
         came = f"shape {tuple(edges.shape)}" if hasattr(edges, "shape") else reprlib.repr(edges)
         raise ValueError(f"edges must be one or more pairs (from, to), shape (E, 2), got {came}")
-    return pairs
+    # An undirected graph, or a view of its edges, lists a pair one way but also holds the other.
+    back = next(((head, tail) for tail, head in pairs if head != tail), pairs[0])
+    return pairs, not isinstance(listed, Sequence) and back in listed and back not in pairs
 
 
 def _levels(edges: list[tuple[Hashable, Hashable]]) -> list[tuple[Hashable, ...]]:
-    """Group the nodes so that every edge leads to a later group."""
+    """Group the nodes so that every edge leads to a later group. With a cycle there are none."""
     sorter: graphlib.TopologicalSorter[Hashable] = graphlib.TopologicalSorter()
     for tail, head in edges:
         sorter.add(head, tail)
     try:
         sorter.prepare()
-    except graphlib.CycleError as error:
-        cycle = reprlib.repr(error.args[1])
-        raise ValueError(f"edges must form no cycle, but one runs through {cycle}") from None
+    except graphlib.CycleError:
+        return []
     levels = []
     while ready := sorter.get_ready():
         levels.append(ready)
@@ -72,28 +75,49 @@ class ShortestPath(Structure):
     """The best path from `source` to `target`, with a score for each edge, (B, ..., E).
 
     Scores are maximised, as everywhere, so **the shortest path under costs is**
-    ``argmax(-costs)``. Costs may have either sign, and a score of -inf closes its edge. The noise
-    is Gumbel less its mean, which would favour paths with more edges. The solver runs on the CPU,
+    ``argmax(-costs)``. A path visits no node twice, and a score of -inf closes its edge. The noise
+    is Gumbel less its mean, which would favour paths with more edges. The solvers run on the CPU,
     whatever the scores' device.
 
+    On a directed graph with no cycle, costs may have either sign. On any other, **costs must be
+    zero or more**, so a network's scores should be such as ``-softplus(outputs)``. There the
+    solvers are Dijkstra's and Yen's, and a cost that noise or a loss makes negative counts as zero:
+    see :attr:`Structure.max_score`.
+
     Args:
-        edges: E pairs (from, to) that form no cycle: a list, an array, a tensor, a table, or a
-            graph with such ``edges``. Nodes may be numbers or other hashable names, in any order.
-            Edges may be parallel, or on no path.
+        edges: A graph from networkx, or E pairs (from, to) as a list, an array, a tensor or a
+            table. Scores are in the order of the pairs, or of ``graph.edges``. Nodes may be
+            numbers or other hashable names. Edges may be parallel, form cycles or be on no path.
         source: The node to start from, or a list with one for each batch item.
         target: The node to end at, or such a list.
+        directed: If false, each edge may be used either way, for the same score. By default a
+            graph is taken as it is, and pairs are directed.
     """
 
     axes = "B, ..., E"
     takes_doubles = True
 
-    def __init__(self, edges: Iterable[Any], source: Any, target: Any) -> None:
-        self.edges = _read_edges(edges)
-        levels = _levels(self.edges)
-        self._nodes = [node for level in levels for node in level]
+    def __init__(
+        self, edges: Iterable[Any], source: Any, target: Any, *, directed: bool | None = None
+    ) -> None:
+        from scipy.sparse import coo_array, csgraph
+
+        if directed not in (None, True, False):
+            raise ValueError(f"directed must be True, False or None, got {directed!r}")
+        self.edges, undirected = _read_edges(edges)
+        arcs = self.edges
+        if undirected if directed is None else not directed:
+            arcs = arcs + [(head, tail) for tail, head in arcs]
+        levels = _levels(arcs)
+        self._nodes = list(dict.fromkeys(node for group in levels or arcs for node in group))
         self._numbers = numbers = {node: number for number, node in enumerate(self._nodes)}
-        tails, heads = np.array([(numbers[tail], numbers[head]) for tail, head in self.edges]).T
-        self._graph, self._longest = connect((tails, heads, np.arange(len(tails)))), len(levels) - 1
+        tails, heads = np.array([(numbers[tail], numbers[head]) for tail, head in arcs]).T
+        self._graph = connect((tails, heads, np.arange(len(arcs)) % len(self.edges)))
+        self._longest = len(levels or numbers) - 1
+        if not levels:
+            self.max_score = 0.0
+        matrix = coo_array((np.ones(len(arcs)), (tails, heads)), (len(numbers), len(numbers)))
+        _, self._components = csgraph.connected_components(matrix, connection="strong")
         self._set_ends(source, target)
 
     def between(self, source: Any, target: Any) -> Self:
@@ -102,9 +126,13 @@ class ShortestPath(Structure):
         other._set_ends(source, target)
         return other
 
-    def _set_ends(self, source: Any, target: Any) -> None:
-        from spenlib.structures.kernels.paths import solve_paths
+    @property
+    def _kernel(self) -> Callable[..., int]:
+        from spenlib.structures.kernels import dijkstra, paths
 
+        return dijkstra.solve_routes if self.max_score <= 0 else paths.solve_paths
+
+    def _set_ends(self, source: Any, target: Any) -> None:
         nodes, numbers = self._nodes, self._numbers
         ends = _read_nodes("source", source, numbers), _read_nodes("target", target, numbers)
         if len({len(end) for end in ends} - {1}) > 1:
@@ -117,19 +145,22 @@ class ShortestPath(Structure):
             where = f" in batch item {item}" if len(self._ends) > 1 else ""
             if start == end:
                 raise ValueError(f"source and target must differ, got {nodes[end]!r} twice{where}")
+            if self.max_score <= 0 and self._components[start] == self._components[end]:
+                continue  # Each of the two leads to the other, so no search is needed.
             free = np.zeros((1, 1, len(self.edges)), np.float32)
-            if not solve_paths(free, tuple(self._graph), self._ends[item:], free.copy(), 0, 1):
+            if not self._kernel(free, tuple(self._graph), self._ends[item:], free.copy(), 0, 1):
                 raise ValueError(
                     f"target {nodes[end]!r} is unreachable: no path of edges leads to it from "
                     f"source {nodes[start]!r}{where}"
                 )
 
     @classmethod
-    def grid(cls, rows: int, columns: int) -> Self:
+    def grid(cls, rows: int, columns: int, *, directed: bool = True) -> Self:
         """Cross a grid of nodes from its top left to its bottom right, moving right or down.
 
         Node ``i * columns + j`` is in row i and column j. Each row's edges to the right come before
-        its edges down, as in PyEPO, and the attribute ``edges`` lists them.
+        its edges down, as in PyEPO, and the attribute ``edges`` lists them. With
+        ``directed=False`` a path may also move left and up.
         """
         size = check_count("rows", rows) * check_count("columns", columns)
         if size < 2:
@@ -140,7 +171,7 @@ class ShortestPath(Structure):
             row = range(first, first + columns)
             edges += [(node, node + 1) for node in row[:-1]]
             edges += [(node, node + columns) for node in row if node + columns < size]
-        return cls(edges, 0, size - 1)
+        return cls(edges, 0, size - 1, directed=directed)
 
     def check(self, scores: Tensor) -> None:
         """Also require a score for each edge, and an item for each source and target."""
@@ -157,7 +188,7 @@ class ShortestPath(Structure):
             )
 
     def most_ones(self, shape: torch.Size) -> int:
-        """Count the edges of the longest path."""
+        """Bound the number of edges in a path."""
         return self._longest
 
     def draw_noise(self, shape: Sequence[int], like: Tensor, generator: Generator | None) -> Tensor:
@@ -169,12 +200,12 @@ class ShortestPath(Structure):
 
     def solve(self, scores: Tensor) -> Tensor:
         """Mark the edges of the best path."""
-        from spenlib.structures.kernels.paths import solve_paths
-
         ends = self._each(scores.shape[1])
-        return solve_on_host(solve_paths, scores, 1, "path", tuple(self._graph), ends)
+        return solve_on_host(self._kernel, scores, 1, "path", tuple(self._graph), ends)
 
     def rank_solutions(self, scores: Tensor, k: int) -> Ranking:
         """Rank the paths."""
         values = on_host(scores).reshape(len(scores), -1, len(self.edges))
+        if self.max_score <= 0:
+            return rank_routes(values, self._graph, k, self._each(len(scores)))
         return rank_paths(values, self._graph, k, self._longest, self._each(len(scores)))

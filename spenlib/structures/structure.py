@@ -1,5 +1,6 @@
 """What the estimator needs from a set of structures: a batched argmax."""
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -35,6 +36,13 @@ class Structure:
     """
 
     axes = "B, ..."
+    max_score = math.inf
+    """The highest score that the solver takes. Set it to 0 in a subclass for Dijkstra's algorithm.
+
+    A higher score of yours is an error. One that noise lifts above it is clamped, and gets no
+    gradient from that draw. So is one that the loss then lifts above it, though it keeps its
+    gradient. The solver therefore never sees a negative cost.
+    """
     takes_doubles = False
     # The default epsilon takes these shares of a lead in score, and of the part of it due to noise.
     # They come from training on paths, knapsacks and matchings. A first share of 1.5 shrinks scores
@@ -49,16 +57,22 @@ class Structure:
             cls.rank_solutions = Structure.rank_solutions  # type: ignore[method-assign]
 
     def check(self, scores: Tensor) -> None:
-        """Refuse scores (B, ...) of the wrong shape."""
-        if "...," not in self.axes:
-            check_tensor("scores", scores, self.axes)
-            return
-        check_tensor("scores", scores)
-        if scores.ndim < self.axes.count(",") or not scores.numel():
+        """Refuse scores (B, ...) of the wrong shape, or above `max_score`."""
+        further_axes = "...," in self.axes
+        check_tensor("scores", scores, "B, ..." if further_axes else self.axes)
+        if further_axes and (scores.ndim < self.axes.count(",") or not scores.numel()):
             raise ValueError(
                 f"scores must have shape ({self.axes}) with no empty axis, "
                 f"got {tuple(scores.shape)}"
             )
+        if self.max_score < math.inf:
+            why = "undirected edges and cycles allow no negative cost: pass -costs or -softplus(x)"
+            problem = f"scores must be at most {self.max_score:g} ({why}), but one is higher"
+            check_items(scores > self.max_score, problem)
+
+    def clamp(self, scores: Tensor) -> Tensor:
+        """Lower to `max_score` the scores that are above it."""
+        return scores.clamp(max=self.max_score) if self.max_score < math.inf else scores
 
     def most_ones(self, shape: torch.Size) -> int:
         """Bound the number of ones in a solution for one batch item of this shape."""
@@ -74,6 +88,11 @@ class Structure:
 
     def rank_solutions(self, scores: Tensor, k: int) -> Ranking:
         """Find the k best for checked scores (B, ...). This way needs nothing but the solver."""
+        if self.max_score < math.inf:
+            raise TypeError(
+                "the K best need a solver that takes scores of any size, but this one has "
+                f"max_score={self.max_score:g}. For routes, use ShortestPath with its own solver"
+            )
         return rank_by_partition(self.solve, scores, k)
 
     def draw_noise(self, shape: Sequence[int], like: Tensor, generator: Generator | None) -> Tensor:
@@ -92,6 +111,7 @@ class Structure:
 
     def solve_like(self, scores: Tensor, like: Tensor) -> Tensor:
         """Maximise scores (R, B, ...) that may be wider than `like`, and answer in its dtype."""
+        scores = self.clamp(scores)
         if scores.dtype == like.dtype:
             return self.solve(scores)
         if self.takes_doubles:
@@ -154,6 +174,10 @@ class _UserStructure(Structure):
     @property
     def epsilon_shares(self) -> tuple[float, float]:  # type: ignore[override]
         return self.owner.epsilon_shares
+
+    @property
+    def max_score(self) -> float:  # type: ignore[override]
+        return self.owner.max_score
 
     def check(self, scores: Tensor) -> None:
         self.owner.check(scores)

@@ -188,7 +188,12 @@ class Hamming(sl.Loss):
         return structure.argmax(scores + epsilon * (1 - 2 * self.truth))
 
 
-@case(f1=(sl.F1Loss, sl.Binary), f1_of_one=(sl.F1Loss, sl.Categorical), own=(Hamming, sl.Binary))
+@case(
+    f1=(sl.F1Loss, sl.Binary),
+    f1_of_one=(sl.F1Loss, sl.Categorical),
+    own=(Hamming, sl.Binary),
+    any=(lambda truth: sl.AnyLoss(Hamming(truth), k=4), sl.Binary),
+)
 def loss_objects(kind, device, g):
     truth, scores, sets = data(device, (3, 5), (3, 5), (3, 2, 5))
     loss, structure = kind[0](truth > 0.5), kind[1]()
@@ -201,8 +206,28 @@ def loss_objects(kind, device, g):
 
 
 @case()
-def packing(device, g):
-    return sl.Chain.pack(*data(device, (2, 3, 4), (4, 4)))
+def tagger(device, g):
+    unary, pairs, start, end = data(device, (2, 3, 4), (4, 4), (4,), (4,))
+    tags = torch.tensor([[0, 3, 1], [2, 2, -100]]).to(device)
+    chain, pairs = sl.Chain(mask=tags >= 0), pairs.masked_fill(pairs < 0.2, -torch.inf)
+    scores = chain.scores(unary, pairs, start=start - 1e9 * (start < 0.2), end=end).requires_grad_()
+    wrong = sl.AnyLoss(lambda y: (chain.to_tags(y) != tags).sum(1).tolist(), k=20)
+    return [
+        gradient(chain.log_partition(scores).sum(), scores),
+        gradient(chain.log_likelihood(scores, tags).sum(), scores),
+        chain.hamming_costs(tags, 4),
+        chain.from_tags(tags, 4),
+        chain.to_tags(wrong.argmax(scores, -2.0, chain)),
+        gradient(sl.direct_loss(scores, wrong, chain, generator=g), scores),
+    ]
+
+
+@case()
+def routes(device, g):
+    costs, guess = data(device, (2, 7), (2, 7))
+    town, scores = sl.ShortestPath.grid(2, 3, directed=False), (-guess).requires_grad_()
+    loss = sl.direct_loss(scores, costs, town, samples=4, generator=g)
+    return town.argmax(scores), sl.k_best(scores, town, 5), gradient(loss, scores)
 
 
 @case()

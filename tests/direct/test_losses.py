@@ -168,6 +168,55 @@ def test_training_at_the_defaults_reaches_the_truth(g):
     assert torch.equal(sl.Binary().argmax(scores).bool(), truth)
 
 
+def any_f1(truth, k, scale=1):
+    return sl.AnyLoss(lambda y: (scale * sl.F1Loss(truth)(y)).numpy(), k)
+
+
+@pytest.mark.parametrize("epsilon", [None, -5.0])
+@pytest.mark.parametrize(("scale", "mask"), [(1, 0), (1e-9, -math.inf), (1e9, -1e9)])
+def test_any_loss_over_all_solutions_works_like_f1_in_any_units(epsilon, scale, mask, g):
+    scores, truth = torch.randn(8, 4, generator=g).double(), labels((8, 4), 0)
+    truth[:, 1] = True  # Then one solution alone has the least loss.
+    scores[:, 0] += mask
+    own = every_use(scores, any_f1(truth, 20, scale), epsilon and epsilon / scale)
+    expected = every_use(scores, sl.F1Loss(truth), epsilon)
+    torch.testing.assert_close([one / scale for one in own], expected)
+
+
+@given(st.integers(2, 12), epsilons, seeds)
+def test_any_loss_is_exact_once_the_kth_score_trails_by_epsilon_times_the_range(k, epsilon, seed):
+    scores, truth = 2 * random_scores((6, 5), seed), labels((6, 5), seed)
+    found = any_f1(truth, k).argmax(scores, epsilon, sl.Binary())
+    both = torch.stack([found, sl.F1Loss(truth).argmax(scores, epsilon)], 1)
+    mine, best = Listed(truth, every.subsets(5)).objectives(scores, epsilon, both).T
+    _, values = sl.k_best(scores, sl.Binary(), k)
+    exact = values[:, 0] - values[:, -1] >= abs(epsilon)
+    torch.testing.assert_close(mine[exact], best[exact])
+    assert (
+        torch.stack([totals(s, y[None])[0] for s, y in zip(scores, found, strict=True)])
+        >= values[:, -1] - 1e-9
+    ).all()
+
+
+@pytest.mark.parametrize("structure", [sl.Categorical(), every.brute_force(every.subsets(6, 1))])
+def test_the_default_epsilon_of_any_loss_aims_at_the_lowest_loss_among_the_k_best(structure):
+    scores = torch.tensor([[0.0, 1, 2, 3, 4, 5]], requires_grad=True)
+    loss = sl.AnyLoss(lambda y: y @ torch.tensor([0.0, 9, 9, 1, 9, 3]), k=3)
+    sl.direct_loss(scores, loss, structure, sigma=0.0).backward()
+    torch.testing.assert_close(scores.grad, torch.tensor([[0, 0, 0, -1, 0, 1]]) / 1.5)
+
+
+def test_any_loss_names_a_bad_argument():
+    with pytest.raises(TypeError, match="function must be callable, got Tensor"):
+        sl.AnyLoss(torch.ones(2))
+    for k in (1, 2.5):
+        with pytest.raises(ValueError, match="k must be a whole number of at least 2"):
+            sl.AnyLoss(torch.sum, k)
+    for function, message in [(torch.sum, "one value for each"), (lambda y: 1 / y[:, 0], "finite")]:
+        with pytest.raises(ValueError, match=message):
+            sl.direct_loss(torch.zeros(2, 3), sl.AnyLoss(function), sl.Binary())
+
+
 def test_bad_losses_name_their_fault():
     scores, truth = torch.zeros(2, 3), torch.ones(2, 3)
     with pytest.raises(ValueError, match="only 0s and 1s, but does not in batch item 1"):

@@ -42,8 +42,8 @@ def test_a_grid_agrees_with_dijkstra_on_two_threads(rows, columns, monkeypatch, 
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (([(0, 1), (1, 2), (2, 1)], 0, 2), r"no cycle, but one runs through \[1, 2, 1\]"),
-        (([(0, 1), (1, 1)], 0, 1), "no cycle"),
+        (([(0, 1), (1, 0), (2, 1)], 0, 2), "target 2 is unreachable.*source 0$"),
+        (([(1, 1)], 1, 1), "source and target must differ"),
         (([(0, 1), (2, 3)], 0, 3), "target 3 is unreachable.*source 0$"),
         (([(0, 1), (1, 2)], [0, 2], 1), "target 1 is unreachable.*source 2 in batch item 1"),
         (([(0, 1)], 0, 9), "target must be a node of edges.*got 9"),
