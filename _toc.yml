@@ -22,6 +22,7 @@ parts:
       - file: notebooks/reaching_the_floor
       - file: notebooks/decisions
       - file: notebooks/multilabel
+      - file: notebooks/taggers_and_routes
       - file: notebooks/diverse_discrete
       - file: notebooks/own_data
       - file: notebooks/tables_study

@@ -19,9 +19,11 @@ from benchmarks import (
     k_best,
     mixing,
     paths,
+    routes,
     scaling,
     shortcuts,
     structures,
+    taggers,
 )
 from notebooks.support import records
 from notebooks.support.parameters import unknown
@@ -73,6 +75,28 @@ CASES: dict[str, tuple[Callable[..., harness.Case], str, dict[str, tuple[Any, ..
             "large, one sample": (20, 32, 1),
             "other small": (7, 100, 3),
             "other large": (30, 16, 2),
+        },
+    ),
+    "routes": (
+        routes.case,
+        "{}, {} trips, batch {}",
+        {
+            "random": ("grid", "random", 32),
+            "corners": ("grid", "corner-to-corner", 32),
+            "one trip": ("grid", "corner-to-corner", 1),
+            "other": ("triangles", "random", 20),
+        },
+    ),
+    "log_partition": (
+        taggers.case,
+        "batch {}, length {}, {} classes",
+        {
+            "small": (8, 10, 4),
+            "long": (3, 100, 5),
+            "entities": (32, 40, 9),
+            "many classes": (16, 25, 45),
+            "other small": (12, 20, 6),
+            "other large": (64, 60, 13),
         },
     ),
     "k_best_chains": (

@@ -47,7 +47,7 @@ chapter = Chapter("decisions", globals())
 #
 # The town is a grid of 5 by 5 crossings, and each of its 40 roads leads right or down. A path is a vector $y$ with a 1 for each road that it uses, so
 # under costs $c$ it takes the time $\langle c, y \rangle$. Every structure in the library maximises its scores. The shortest path is therefore
-# `town.argmax(-costs)`, and `ShortestPath` finds it on any graph with no cycle.
+# `town.argmax(-costs)`, and `ShortestPath` finds it on any graph. {doc}`taggers_and_routes` has two-way streets.
 #
 # We use the benchmark of {cite:t}`elmachtoub2020`, as the PyEPO library generates it {cite:p}`pyepo`. A road's cost is a power of a sum of some of
 # five features, times a random factor between 0.5 and 1.5. The model is linear, so unless the power is 1 it cannot be right about every road.

@@ -55,6 +55,8 @@ headlines = {
     "Hamiltonian Monte Carlo": ("hmc", "BlackJAX"),
     "Direct loss on matchings": ("matching", "SciPy loop"),
     "Direct loss on paths": ("paths", "Numba, our noise"),
+    "Routes on 10,000 nodes": ("routes", "SciPy loop"),
+    "A chain's log partition function": ("log_partition", "torch-struct"),
     "K best chains": ("k_best_chains", "torch-struct"),
     "K best matchings": ("k_best_matchings", "Murty"),
 }
@@ -258,6 +260,33 @@ chapter.glue(spo_low=1 / spo.max(), spo_high=1 / spo.min())
 # small operations. SPO+ needs one solve and no noise, so our default step takes {glue:text}`spo_low:.1f` to {glue:text}`spo_high:.0f` times as
 # long as PyEPO's SPO+ with that solver.
 #
+# ## Routes on a map
+#
+# With cycles the solver is Dijkstra's algorithm. Each trip here has its own costs, on a map of 10,000 nodes with two-way roads: a square grid, or the triangles between random points, which was never profiled. The peer builds its sparse matrix
+# once, calls SciPy for each trip, and reads the route back with compiled code. Our time includes `between` and the checks.
+
+# %% tags=["hide-input"]
+beside("routes", "SciPy loop", "One batch of routes")
+
+# %% The figures quoted below tags=["hide-cell"]
+maps = chapter.recorded("speed_routes").set_index(["peer", "case"]).peer_ms
+chapter.glue(threaded=(maps["SciPy loop"] / maps["SciPy on threads"]).max())
+
+# %% [markdown]
+# Our search stops at the target, which SciPy's cannot, and a large batch is shared between threads. We gave the peer threads too, but SciPy holds Python's lock, so with them it is at best {glue:text}`threaded:.1f` times as fast as without.
+# **One trip between opposite corners gains from neither, and there we are less than twice as fast.** The K best routes come from SciPy's own version of Yen's algorithm.
+#
+# ## The log partition function
+#
+# This is `Chain.log_partition` and its gradient, the marginals, on sentences of different lengths. The last two shapes were never profiled.
+
+# %% tags=["hide-input"]
+beside("log_partition", "torch-struct", "The value and the marginals")
+
+# %% [markdown]
+# With $C$ classes, we pass a vector along the sentence, at $C^2$ terms a word. torch-struct multiplies matrices in pairs, at $C^3$ terms a word but in few rounds, which is made for a GPU. Where the matrices are small we do the same, so
+# **with few classes and a small batch we are less than twice as fast.**
+#
 # ## The K best
 #
 # On chains, `k_best` finds the best way on from every label once, and then lists detours from it. torch-struct multiplies matrices of K-best
@@ -397,6 +426,8 @@ table(pd.DataFrame(columns), "How time and memory grow.")
 # | A whole call of `sample_hmc` | BlackJAX under `jit`, `vmap` and `scan`; torchebm. Neither pays for adaptation or diagnostics | The energy, and its mean at the chains' ends |
 # | A direct-loss matching step | Vectorised PyTorch with a loop over SciPy; PyEPO's `implicitMLE` around SciPy | The gradient, under the same noise |
 # | A training step on paths | PyEPO's `implicitMLE` around OR-Tools and around a Numba recursion; its `SPOPlus` | The gradient, wherever the noise is the same |
+# | Routes on a map | A loop over SciPy's `dijkstra`, on one thread and on all | The routes |
+# | The log partition function | torch-struct's `partition`, and autograd | The value and the marginals |
 # | The K best | torch-struct's `topk`; Murty's method over SciPy, with fixed rows left out of each solve | The solutions and their scores |
 # ```
 #

@@ -39,9 +39,9 @@ class Structure:
     max_score = math.inf
     """The highest score that the solver takes. Set it to 0 in a subclass for Dijkstra's algorithm.
 
-    A higher score of yours is an error. One that noise lifts above it is clamped, and gets no
-    gradient from that draw. So is one that the loss then lifts above it, though it keeps its
-    gradient. The solver therefore never sees a negative cost.
+    A higher score of yours is an error. Scores are clamped there after the noise is added, and
+    again after the loss is, so the solver never sees a negative cost. The direct losses pass their
+    gradient straight through the clamp, so it is biased while costs are small beside sigma.
     """
     takes_doubles = False
     # The default epsilon takes these shares of a lead in score, and of the part of it due to noise.

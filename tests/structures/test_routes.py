@@ -142,19 +142,11 @@ def test_a_users_dijkstra_gets_no_negative_cost(epsilon, g):
         sl.k_best(scores, own, 2)
 
 
-def test_the_gradients_are_those_of_the_expected_loss_under_the_clamp():
-    path, costs = sl.ShortestPath(nx.Graph(SQUARE), 0, 3), torch.tensor([[3.0, 1, 0.5, 1, 4]])
-    point = torch.tensor([-2, -1.5, -0.1, -1.8, -2.5, 1], requires_grad=True)
-
-    def loss(point):
-        scores, sigma = point[None, :5], point[5:]
-        return sl.direct_loss(scores, costs, path, sigma, -0.04, 200_000, generator=seeded(1))
-
-    (found,) = torch.autograd.grad(loss(point), point)
-    steps = 0.1 * torch.eye(6)
-    with torch.no_grad():
-        expected = torch.stack([loss(point + step) - loss(point - step) for step in steps]) / 0.2
-    torch.testing.assert_close(found, expected, atol=0.05, rtol=0)
+def test_a_road_that_noise_makes_free_is_still_blamed(g):
+    scores = torch.tensor([[0.0, -3]], requires_grad=True)
+    path, costs = sl.ShortestPath([(0, 1), (1, 0)], 0, 1, directed=False), torch.tensor([[1.0, 0]])
+    sl.direct_loss(scores, costs, path, 0.1, -10.0, 50, generator=g).backward()
+    torch.testing.assert_close(scores.grad, torch.tensor([[0.1, -0.1]]))
 
 
 @pytest.mark.parametrize("linear", [True, False])
