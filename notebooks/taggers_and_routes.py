@@ -221,7 +221,7 @@ print("F1 training less the CRF with a bonus: {:.1f} ± {:.1f}".format(*lead))
 
 # %% [markdown]
 # **The bonus does about as well.** Direct loss finds the correction without being told its form, which matters when your score has no such simple one. It can gain only where the likeliest tagging is a poor bet
-# under that score. Where names are easier to spot, expect it to gain nothing on a CRF, and to lose a little through its noisier gradient.
+# under that score, and we chose these lists of words to make it so. Where names are easier to spot, expect no gain on a CRF.
 #
 # ## The K best taggings
 #

@@ -148,7 +148,9 @@ class AnyLoss:
 
     def __call__(self, y: Tensor) -> Tensor:
         """Return the function's values for solutions (B, ...), as (B,)."""
-        return torch.as_tensor(self.function(y), dtype=widen(y).dtype).to(y.device)
+        if (values := self.function(y)) is None:
+            raise TypeError("function must return one loss for each batch item, got None")
+        return torch.as_tensor(values, dtype=widen(y).dtype).to(y.device)
 
     def argmax(self, scores: Tensor, epsilon: float, structure: Structure | Argmax) -> Tensor:
         """Maximise ``<scores, y> + epsilon * function(y)`` among the k best of scores (B, ...)."""

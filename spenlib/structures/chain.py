@@ -60,7 +60,7 @@ def _forward_algorithm(scores: Tensor) -> Tensor:
     return total
 
 
-def _check_shape(name: str, value: Tensor, shape: torch.Size) -> None:
+def _check_shape(name: str, value: Tensor, shape: tuple[int, ...]) -> None:
     check_tensor(name, value, "...", floating=False)
     if value.shape != shape:
         raise ValueError(f"{name} must have shape {tuple(shape)}, got {tuple(value.shape)}")
@@ -179,10 +179,12 @@ class Chain(Structure):
         Padded positions get -100, which PyTorch's losses ignore. So do all positions of the
         zeros that :func:`k_best` gives past an item's last solution.
         """
-        Chain().check(solutions)
+        check_tensor("solutions", solutions, "B, T, 1 + C, C, ...", floating=False)
+        *leading, _, classes = solutions.shape
+        _check_shape("solutions", solutions, (*leading, 1 + classes, classes))
         labels = solutions[..., 0, :]
         check_items(labels != labels.bool(), "solutions must be 0/1, as from argmax, but are not")
-        return labels.argmax(-1).where(labels.any(-1), _IGNORE_INDEX)
+        return labels.byte().argmax(-1).where(labels.bool().any(-1), _IGNORE_INDEX)
 
     def hamming_costs(self, tags: Tensor, classes: int) -> Tensor:
         """Return the costs for a direct loss that counts the labels that differ from `tags`."""

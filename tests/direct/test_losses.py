@@ -209,6 +209,8 @@ def test_the_default_epsilon_of_any_loss_aims_at_the_lowest_loss_among_the_k_bes
 def test_any_loss_names_a_bad_argument():
     with pytest.raises(TypeError, match="function must be callable, got Tensor"):
         sl.AnyLoss(torch.ones(2))
+    with pytest.raises(TypeError, match="function must return one loss for each batch item"):
+        sl.AnyLoss(lambda y: None)(torch.ones(2, 3))
     for k in (1, 2.5):
         with pytest.raises(ValueError, match="k must be a whole number of at least 2"):
             sl.AnyLoss(torch.sum, k)

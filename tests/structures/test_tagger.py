@@ -129,6 +129,7 @@ CHAIN, UNARY, SCORES = sl.Chain(mask=MASK), torch.zeros(3, 4, 3), torch.full((3,
         (lambda: CHAIN.log_likelihood(SCORES, TAGS[:, :3]), r"tags must have shape \(3, 4\)"),
         (lambda: CHAIN.log_partition(UNARY), "scores must have shape"),
         (lambda: CHAIN.log_partition(SCORES * math.nan), "scores hold NaN in batch item 0"),
+        (lambda: CHAIN.to_tags(UNARY), "solutions must have shape"),
         (lambda: CHAIN.to_tags(SCORES), "solutions must be 0/1, as from argmax"),
     ],
 )
