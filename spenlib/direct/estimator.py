@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from spenlib.direct.losses import Loss, loss_argmax, loss_values
+from spenlib.direct.losses import AnyLoss, Candidates, Loss, loss_argmax, loss_values
 from spenlib.structures.masks import SINGLE, masks_in
 from spenlib.structures.structure import Structure, across_sets
 
@@ -19,6 +19,10 @@ _OVERSHOOT = 1.5
 # A regret counts for at most this many medians, or one closed road with a cost of 1e9 would make
 # epsilon too small to change any other solution. Ordinary regrets seldom reach it.
 _OUTLIER = 10.0
+# With a structure's usual `epsilon_shares`, the step goes to the best candidate whatever the loss,
+# and more candidates do worse. These are Binary's. They raised a tagger's F1 by 6 points at k = 16
+# and by 13 at k = 64, and cost up to 4% on the worst edge of a matching or a path.
+_CANDIDATE_SHARES = 0.25, 0.25
 
 
 class Problem(NamedTuple):
@@ -26,7 +30,8 @@ class Problem(NamedTuple):
 
     `plain` is the scores with their masks clamped, and `like` has the dtype of solutions. They and
     linear `costs` are (B, ...), and `perturbed` and `noise` are (S, B, ...). Each `k` items in a
-    row are the score sets of one input.
+    row are the score sets of one input. An :class:`AnyLoss` is maximised only among its
+    `candidates`.
     """
 
     scores: Tensor
@@ -38,6 +43,7 @@ class Problem(NamedTuple):
     noise: Tensor | None
     costs: Tensor | Loss
     k: int
+    candidates: Candidates | None = None
 
     def solve(self, scores: Tensor) -> Tensor:
         """Maximise scores (R, B, ...)."""
@@ -47,6 +53,8 @@ class Problem(NamedTuple):
         """Maximise scores (R, B, ...) plus `epsilon` times the loss."""
         if isinstance(self.costs, Tensor):
             return self.solve(scores + epsilon * self.costs)
+        if self.candidates is not None:
+            return self.candidates.argmax(scores, epsilon)
         if not (epsilon := float(epsilon)):
             return self.solve(scores)
         fixed: Any = {"epsilon": epsilon, "structure": self.structure, "dtype": self.like.dtype}
@@ -57,6 +65,19 @@ class Problem(NamedTuple):
         if isinstance(self.costs, Tensor):
             return dot(solutions, self.costs)
         return across_sets(partial(loss_values, self.costs), solutions, self.k)
+
+
+def with_candidates(problem: Problem, loss: AnyLoss) -> Problem:
+    """Rank the solutions and find their losses once, for all the maximisations of one step."""
+    structure, like = problem.structure, problem.like
+
+    def rank(sets: Tensor) -> Tensor:
+        return torch.stack([loss.best(one, structure) for one in sets])
+
+    scores = problem.perturbed if structure.takes_doubles else problem.perturbed.to(like)
+    solutions = across_sets(rank, scores, problem.k).to(like).movedim(2, 0)
+    losses = problem.losses(solutions.flatten(0, 1)).view(solutions.shape[:3])
+    return problem._replace(candidates=Candidates(solutions, losses))
 
 
 class Result(NamedTuple):
@@ -146,7 +167,8 @@ def _choose_epsilon(problem: Problem, found: Tensor, relax: float) -> Tensor:
     capped = regret.minimum(_OUTLIER * regret.where(wrong, math.nan).nanmedian())
     parts = torch.stack([lead, by_noise, capped, torch.ones_like(lead)]) * weights
     leads, noise_leads, excess, count = parts.sum((1, 2)).unbind()
-    share, noise_share = problem.structure.epsilon_shares
+    listed = problem.candidates is not None
+    share, noise_share = _CANDIDATE_SHARES if listed else problem.structure.epsilon_shares
     pull = share * leads + noise_share * noise_leads.clamp(min=0)
     # Tied scores give no scale. Any epsilon breaks the tie, unless the scores' size swallows it.
     pull = pull.where(pull > 0, plain.abs_().amax().clamp(min=1) * count)
@@ -161,7 +183,8 @@ def _solve_twice(
     """Return y* and y(epsilon), both (S, B, ...), and epsilon."""
     scores, costs = problem.perturbed, problem.costs
     if epsilon is None or not isinstance(costs, Tensor):
-        found = problem.solve(scores)
+        listed = problem.candidates
+        found = problem.solve(scores) if listed is None else listed.solutions[0]
         chosen = _choose_epsilon(problem, found, relax) if epsilon is None else epsilon
         return found, problem.augmented(scores, chosen), chosen
     both = torch.cat([scores, scores])
