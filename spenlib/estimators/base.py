@@ -79,10 +79,10 @@ class SetEstimator(RegressorMixin, BaseEstimator):
         return seeded(int(check_random_state(self.random_state).randint(2**31)))
 
     def _chunks(
-        self, X: ArrayLike, *shape: int
+        self, X: ArrayLike, *shape: int, allow_nan: bool = False
     ) -> tuple[np.ndarray, Iterator[tuple[slice, np.ndarray]]]:
         """Check X. Returns room for a result of `shape` a row, and X a chunk at a time."""
-        table = tables.checked("X", named := tables.as_table(X))
+        table = tables.checked("X", named := tables.as_table(X), allow_nan)
         validate_data(self, named, reset=False, skip_check_array=True)
         self._check_columns("X", named)
         length = table.shape[0]

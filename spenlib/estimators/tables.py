@@ -43,11 +43,11 @@ def _advice(text: str, among_numbers: bool) -> str:
     return "Correct it or drop the row. If it marks a missing value, see read_csv's na_values."
 
 
-def _parsed(name: str, table: Any) -> np.ndarray:
+def _parsed(name: str, table: Any, allow_nan: bool) -> np.ndarray:
     """Return a table's values as numbers, or name the first that is not a finite one."""
     frame = pd.DataFrame(table)
     found = frame.apply(lambda one: pd.to_numeric(one.astype(object), "coerce")).to_numpy(float)
-    if (finite := np.isfinite(found)).all():
+    if (finite := np.isfinite(found) | (allow_nan & frame.isna().to_numpy())).all():
         return found.reshape(np.shape(table))
     i, j = np.argwhere(~finite)[0]
     value, column = frame.iloc[i, j], f"column {frame.columns[j]!r}"
@@ -63,11 +63,14 @@ def _parsed(name: str, table: Any) -> np.ndarray:
     raise ValueError(f"{name} has {what} in {row}, {column}. Impute it, or drop the row or column.")
 
 
-def checked(name: str, values: Any) -> Any:
-    """Return a table as finite floats, in an array or, if it is sparse, in a CSR matrix."""
+def checked(name: str, values: Any, allow_nan: bool = False) -> Any:
+    """Return a table as finite floats, in an array or, if it is sparse, in a CSR matrix.
+
+    With `allow_nan`, missing values are kept, as NaN.
+    """
     dtypes = values.dtypes if isinstance(values, pd.DataFrame) else [np.asarray(values).dtype]
     if any(dtype.kind not in "biufc" for dtype in dtypes) and not sparse.issparse(values):
-        values = _parsed(name, values)
+        values = _parsed(name, values, allow_nan)
     array = check_array(
         values,
         accept_sparse="csr",
@@ -77,7 +80,9 @@ def checked(name: str, values: Any) -> Any:
         input_name=name,
     )
     if not np.isfinite([array.min(), array.max()]).all():
-        _parsed(name, values if isinstance(values, pd.DataFrame) else _dense(name, array))
+        _parsed(
+            name, values if isinstance(values, pd.DataFrame) else _dense(name, array), allow_nan
+        )
     return array
 
 
@@ -89,9 +94,9 @@ def _dense(name: str, array: Any) -> np.ndarray:
     return np.asarray(array)
 
 
-def numbers(name: str, values: Any) -> np.ndarray:
-    """Return a table as a dense array of finite floats."""
-    return _dense(name, checked(name, values))
+def numbers(name: str, values: Any, allow_nan: bool = False) -> np.ndarray:
+    """Return a checked table as a dense array."""
+    return _dense(name, checked(name, values, allow_nan))
 
 
 def row_weights(values: Any, rows: int) -> np.ndarray:

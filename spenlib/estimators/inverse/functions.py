@@ -21,6 +21,12 @@ Function = Callable[..., Tensor]
 _FORWARD_STEP, _CONSTRAINT_STEP = 5e-3, MET / 10
 
 
+def doubles(values: Any) -> Tensor:
+    """Copy an array, a list or a tensor into a tensor of double precision."""
+    values = values.numpy(force=True) if isinstance(values, Tensor) else values
+    return torch.from_numpy(np.array(values, np.float64, order="C"))
+
+
 def _call(function: Callable[..., Any], dtype: torch.dtype | None, *arguments: Tensor) -> Tensor:
     """Call a function on tensors of `dtype` or, if that is None, on arrays."""
     copies = map(torch.clone, arguments)  # The function may write to them.

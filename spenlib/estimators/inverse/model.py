@@ -69,18 +69,25 @@ class InverseModel(nn.Module):
     def _index(self) -> NearestNeighbors:
         return NearestNeighbors().fit(self.outcomes.double().numpy())
 
+    def _nearest(self, x: Tensor, count: int) -> Tensor:
+        """Return the rows (B, count) nearest to outcomes x, in the columns that are not NaN."""
+        index = self._index
+        if x.isnan().any():
+            index = NearestNeighbors(metric="nan_euclidean").fit(self.outcomes.double().numpy())
+        return torch.tensor(index.kneighbors(x.numpy(), count)[1])
+
     def gaps(self, x: Tensor) -> Tensor:
         """Return how far outcomes (B, P) lie from the nearest row's, less `spacing`, by column.
 
         A smooth surrogate bridges a jump with a ramp, and so claims outcomes that no design has.
         """
-        offsets = (self.outcomes[self._index.kneighbors(x.numpy(), 1)[1][:, 0]] - x).abs()
+        offsets = (self.outcomes[self._nearest(x, 1)[:, 0]] - x).abs().nan_to_num(0)
         return offsets * (1 - self.spacing / offsets.norm(dim=1, keepdim=True)).nan_to_num(0).relu()
 
     def neighbours(self, x: Tensor, first: int, count: int) -> Tensor:
         """Return designs (B, count, D) of the rows nearest to outcomes x, from rank `first`."""
         rows, ranks = len(self.outcomes), torch.arange(first, first + count)
-        nearest = torch.tensor(self._index.kneighbors(x.numpy(), min(first + count, rows))[1])
+        nearest = self._nearest(x, min(first + count, rows))
         # When the rows run out, go on to points between two of them.
         laps = ranks // rows
         one, other = (self.designs[nearest[:, at % rows]] for at in (ranks, ranks + laps))

@@ -21,10 +21,12 @@ from spenlib.checks import check_count, check_device, check_fits, check_number
 from spenlib.estimators import storage
 from spenlib.estimators.base import SetEstimator
 from spenlib.estimators.inverse.axes import choose_axes
-from spenlib.estimators.inverse.functions import read_forward
+from spenlib.estimators.inverse.correction import Simulator, corrected
+from spenlib.estimators.inverse.functions import doubles, read_forward
 from spenlib.estimators.inverse.heads import Tandem, jittered
 from spenlib.estimators.inverse.model import InverseModel
-from spenlib.estimators.inverse.search import NEGLIGIBLE, Answers, Search
+from spenlib.estimators.inverse.search import NEGLIGIBLE, Answers, Search, misses
+from spenlib.estimators.inverse.starts import spread_starts
 from spenlib.estimators.inverse.surrogate import BATCH, MOST_ROWS
 from spenlib.estimators.outliers import report_outliers
 from spenlib.estimators.scaling import Scaling
@@ -120,7 +122,7 @@ class InverseRegressor(SetEstimator):
         check_fits(f"k={k} at width {width}", 16 * width * (width + k * dim), device)
         with torch.inference_mode(False), threads_for(BATCH * 3 * width):
             order = permutation(rows, generator)
-            outcomes, designs = (_doubles(table)[order] for table in tables)
+            outcomes, designs = (doubles(table)[order] for table in tables)
             x_axes, y_axes = choose_axes(outcomes, designs, held, width, generator)
             self.scaling_ = Scaling.fit(x_axes.transform(outcomes).numpy(), designs.numpy())
             model = InverseModel(x_axes, y_axes, len(self.scaling_.x_mean), k, width, generator)
@@ -163,17 +165,21 @@ class InverseRegressor(SetEstimator):
             data = jittered(model.surrogate, *data, half * BATCH, generator)
             unseen = jittered(model.surrogate, *unseen, half, generator)
         data, unseen = ((self._features(model.x_axes.place(a)), b) for a, b in (data, unseen))
-        own_units = model.y_axes.is_linear() and not self.standardize
-        weights = y.std(0) * (model.y_axes.usual_scale() if own_units else 1)
-        tandem = Tandem(model.heads, model.surrogate, weights)
+        tandem = Tandem(model.heads, model.surrogate, y.std(0) * self._weights())
         tandem.fit(data, unseen, model.designs, steps=half, **options)
+
+    def _weights(self) -> Tensor:
+        """Return how much each axis of a standard design counts when answers are spread, (D,)."""
+        axes = self.model_.y_axes
+        scale = axes.usual_scale()
+        return scale if axes.is_linear() and not self.standardize else torch.ones_like(scale)
 
     def _outliers(self, x: Tensor, y: Tensor, values: np.ndarray) -> list[int]:
         """Report the standard rows that are far from the others, or else from the surrogate."""
         distances = np.square(robust_scale(np.hstack([x, y]))).sum(1)
         parts = map(self.model_.surrogate.studentised, x.split(MOST_ROWS), y.split(MOST_ROWS))
-        misses = np.concatenate(list(parts)) + NEGLIGIBLE
-        return report_outliers(distances, values) or report_outliers(misses, values)
+        squares = np.concatenate(list(parts)) + NEGLIGIBLE
+        return report_outliers(distances, values) or report_outliers(squares, values)
 
     def _features(self, outcomes: Tensor) -> Tensor:
         """Return the heads' inputs, for outcomes in the user's units."""
@@ -196,15 +202,15 @@ class InverseRegressor(SetEstimator):
 
         return on_any_shape
 
-    def _errors(self, found: Answers, x: Tensor, gaps: Tensor) -> Tensor:
+    def _errors(self, found: Answers, x: Tensor, gaps: Tensor, measured: bool) -> Tensor:
         """Return the expected errors of the answers to standard outcomes x, in the user's units."""
-        axes, own = self.model_.x_axes, self.model_.noise
-        if not self.given_:
-            own = (found.squares - found.residuals.square()).relu().sqrt()
-            own = own.maximum(gaps[:, None] - found.residuals.abs())
+        axes, own = self.model_.x_axes, (found.squares - found.residuals.square()).relu().sqrt()
+        if not measured:
+            unseen = self.model_.noise if self.given_ else gaps[:, None] - found.residuals.abs()
+            own = own.maximum(unseen)
         reached, wanted = axes.place(x[:, None] + found.residuals), axes.place(x)[:, None]
         errors = (reached - wanted).hypot(own * axes.scale(reached))
-        return errors.where(found.squares.isfinite(), torch.inf)
+        return errors.masked_fill(wanted.isnan(), 0).masked_fill(found.squares.isinf(), torch.inf)
 
     def predict(
         self,
@@ -213,63 +219,90 @@ class InverseRegressor(SetEstimator):
         constraint: Callable[..., Any] | None = None,
         *,
         start: ArrayLike | None = None,
+        simulator: Simulator | None = None,
+        calls: int | None = None,
         return_error: bool = False,
     ) -> Any:
         """Return k designs for each outcome, (N, k, D), best first and inside the bounds.
 
         Where fewer than k different designs give the outcome, they are followed by repeats. Where
-        none does, the answers are the nearest misses.
+        none does, the answers are the nearest misses. Under a constraint, or with a free outcome,
+        the starts come from k-means on a sample of the allowed solutions, and not from the heads.
+        That takes some milliseconds a row.
 
         Args:
-            X: The wanted outcomes, (N, P).
+            X: The wanted outcomes, (N, P). NaN leaves an outcome free, but each row must ask for at
+                least one.
             k: The number of answers, which may be more or fewer than were trained.
             constraint: Maps outcomes (B, P) and designs (B, K, D), in your units, to violations
-                (B, K, C) that are zero where a design is allowed. Like `forward`, it may be
-                written for tensors or for arrays.
+                (B, K, C) that are zero where a design is allowed. So ``y - 5000`` is an equality,
+                and ``(y - 5000).relu()`` is a cap. Like `forward`, it may be written for tensors or
+                for arrays. It sees a free outcome as NaN.
             start: Designs (N, at least k, D) from which alone to descend, such as a robot's
                 present pose. Then k is by default their number.
+            simulator: The true forward map, if it is too costly to be `forward`. It is given a
+                NumPy array of allowed designs (M, D), and returns their outcomes (M, P) in the
+                order of X's columns. Each answer is run, corrected for what the run showed, and run
+                again, and the design of its best run is returned. A run that gives NaN for a wanted
+                outcome ends that answer's runs, and no other's.
+            calls: The most runs of the simulator for each answer, by default 3. The last run only
+                checks, so one run measures and ranks the answers without moving them.
             return_error: Whether to return also the expected root mean squared error of each
                 answer in each outcome column, (N, k, P), in your units. It adds the forward
-                model's own error to the residual. It is infinite for an answer that breaks the
-                constraint, is off the manifold, or for which `forward` returns NaN.
+                model's own error to the residual or, with a simulator, is the miss that was
+                measured. It is zero for a free outcome. It is infinite for an answer that breaks
+                the constraint, is off the manifold, or makes `forward` or its first run of the
+                simulator return NaN.
 
         Warns:
             UserWarning: With `return_error` off, some answer has an infinite error, or some outcome
                 is not reached. That is so if all its answers miss it by over twice
                 `forward_error_` of a learned model, and by over 0.3% of the outcomes' standard
                 deviation. For a learned model it is also so if no training outcome is near it.
+                With a simulator, only the measured misses count, against the 0.3%.
         """
         check_is_fitted(self)
         model, dim = self.model_, self.n_outputs_
-        given = None if start is None else _doubles(start)
+        given = None if start is None else doubles(start)
         usual = given.shape[1] if given is not None and given.ndim == 3 else model.sizes["k"]
         k = max(usual, 1) if k is None else check_count("k", k)
-        result, _ = self._chunks(X, k, dim + self.n_features_in_)
+        calls = _read_calls(simulator, calls)
+        result, _ = self._chunks(X, k, dim + self.n_features_in_, allow_nan=True)
         shape = len(result), max(usual, k), dim
         if given is not None and not (given.shape == shape and given.isfinite().all()):
             raise ValueError(f"start must be finite and of shape {shape}, got {tuple(given.shape)}")
         cells = max(model.sizes["width"], k, dim * max(dim, self.n_features_in_)) * shape[1]
         with torch.inference_mode(False), torch.no_grad():
-            outcomes = _doubles(numbers("X", as_table(X)))
+            outcomes = doubles(numbers("X", as_table(X), allow_nan=True))
+            if len(empty := outcomes.isnan().all(1).nonzero()):
+                raise ValueError(f"X must ask for an outcome, but row {int(empty[0])} is all NaN")
             search = Search(model, outcomes, self.forward if self.given_ else None, constraint)
-            gaps = 0 * outcomes if self.given_ else model.gaps(search.x)
+            gaps = torch.zeros_like(outcomes) if self.given_ or calls else model.gaps(search.x)
             missed = gaps.norm(dim=1) > model.spacing
-            chunks = torch.arange(len(result)).split(min(_CELLS // cells + 1, _ROWS))
+            tolerance = NEGLIGIBLE if calls else search.tolerance
+            # The heads were trained for whole outcomes and no constraint.
+            anew = outcomes.isnan().any(1) | (constraint is not None)
+            size, kinds = min(_CELLS // cells + 1, _ROWS), anew.unique()
+            chunks = [rows for kind in kinds for rows in (anew == kind).nonzero()[:, 0].split(size)]
             for rows in tqdm(chunks, "solving", disable=not self.progress, leave=False):
-                if given is None:
-                    starts = model.heads(self._features(outcomes[rows])).view(len(rows), -1, dim)
-                else:
+                if given is not None:
                     starts = model.y_axes.standardise(given[rows])
+                elif anew[rows[0]]:
+                    starts = spread_starts(search, rows, k, self._weights())
+                else:
+                    starts = model.heads(self._features(outcomes[rows])).view(len(rows), -1, dim)
                 found = search(rows, starts, k, restart=given is None)
-                missed[rows] |= search.misses(found.residuals.square()).all(1)
-                errors = self._errors(found, search.x[rows], gaps[rows])
+                if simulator is not None:
+                    found = corrected(search, rows, found, simulator, calls)
+                missed[rows] |= misses(found.residuals.square(), tolerance).all(1)
+                errors = self._errors(found, search.x[rows], gaps[rows], measured=calls > 0)
                 result[rows.numpy()] = torch.cat([model.place_inside(found.designs), errors], -1)
         if return_error:
             return result[..., :dim].copy(), result[..., dim:].copy()
         broken = np.isinf(result[..., dim:]).any(-1)
-        _warn(broken, "answers break the constraint, leave the manifold or make forward return NaN")
+        _warn(broken, "answers break the constraint, leave the manifold or have an outcome of NaN")
         missed = missed.numpy() & ~broken.all(1)
-        _warn(missed, "outcomes are not reached by any allowed design, and get the nearest misses")
+        _warn(missed, "outcomes are not reached by any answer, and get the nearest misses")
         return result[..., :dim].copy()
 
     def _saved_parameters(self) -> dict[str, Any]:
@@ -291,11 +324,6 @@ class InverseRegressor(SetEstimator):
         self.model_ = InverseModel.restored(header["sizes"], tensors)
 
 
-def _doubles(values: Any) -> Tensor:
-    values = values.numpy(force=True) if isinstance(values, Tensor) else values
-    return torch.from_numpy(np.array(values, np.float64, order="C"))
-
-
 def _read_bounds(bounds: Any, designs: Tensor, columns: list[str]) -> Tensor:
     """Return the least and the greatest design, (2, D), for training designs (N, D)."""
     if bounds is None:
@@ -303,7 +331,7 @@ def _read_bounds(bounds: Any, designs: Tensor, columns: list[str]) -> Tensor:
 
     def read(end: Any) -> Tensor:
         by_label = isinstance(end, pd.Series) and columns
-        return _doubles(end.rename(str).reindex(columns) if by_label else end).expand_as(designs[0])
+        return doubles(end.rename(str).reindex(columns) if by_label else end).expand_as(designs[0])
 
     with contextlib.suppress(TypeError, ValueError, RuntimeError):
         low, high = map(read, bounds)
@@ -313,6 +341,15 @@ def _read_bounds(bounds: Any, designs: Tensor, columns: list[str]) -> Tensor:
         f"bounds must be (lows, highs) with lows <= highs, each one number or an array of "
         f"{designs.shape[1]}, and not a pair for each column, got {bounds!r}"
     )
+
+
+def _read_calls(simulator: Any, calls: Any) -> int:
+    """Return the most runs of the simulator for each answer, which is 0 if there is none."""
+    if simulator is None and calls is None:
+        return 0
+    if not callable(simulator):
+        raise TypeError(f"simulator must be a function if it or calls is given, got {simulator!r}")
+    return check_count("calls", 3 if calls is None else calls)
 
 
 def _warn(failed: np.ndarray, how: str) -> None:

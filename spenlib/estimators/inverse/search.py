@@ -1,4 +1,7 @@
-"""Finding K good and different designs for each outcome, in standard units."""
+"""Finding K good and different designs for each outcome, in standard units.
+
+An outcome that is left free is NaN, and so are its residuals. Means over columns pass over them.
+"""
 
 from typing import Any, NamedTuple
 
@@ -15,8 +18,8 @@ from spenlib.estimators.inverse.model import InverseModel
 
 NEGLIGIBLE = 1e-5
 """A squared error of this share of an outcome's variance is no miss, however exact the model is."""
-# Designs are the same if they are this near, in standard deviations.
-_SAME = 1e-3
+SAME = 1e-3
+"""Designs are the same if they are this near, in standard deviations."""
 # The descent goes in rounds of so many steps, so that only the hard starts pay for the long ones.
 # A start drops out when a round leaves over _STALLED of its squared residual, or under _SOLVED of
 # the tolerance.
@@ -39,6 +42,22 @@ class Answers(NamedTuple):
         """Return the k of least `key` (B, K), in order. Ties stay as they are."""
         order = key.argsort(dim=1, stable=True)[:, :k, None]
         return Answers(*(part.take_along_dim(order, 1) for part in self))
+
+
+def misses(squares: Tensor, tolerance: Tensor | float) -> Tensor:
+    """Mark the squared errors (..., P) that are beyond the tolerance."""
+    return (squares / tolerance).nanmean(-1) > 1
+
+
+class NumberedResiduals(ResidualEnergy):
+    """The energy of M designs (M, 1, D) that each have a problem of their own.
+
+    Its function maps the problems' numbers (M,) and the designs (M, D) to residuals (M, R).
+    """
+
+    def residuals(self, x: Tensor, y: Tensor) -> Tensor:
+        """Return the residuals (M, 1, R) of the problems with numbers x."""
+        return self.model(x, y[:, 0])[:, None]  # type: ignore[call-arg]
 
 
 class BoxProjection(Projection):
@@ -83,7 +102,8 @@ class Search:
         self.constraint = None if constraint is None else read_constraint(constraint, model, X)
         self.tolerance = ((0 if self.given else 2) * model.noise).square().clamp(min=NEGLIGIBLE)
 
-    def _forward(self, y: Tensor) -> Tensor:
+    def forward(self, y: Tensor) -> Tensor:
+        """Return the outcomes (M, P) that the learned or given model gives designs (M, D)."""
         # A simulator never sees a design outside the bounds, even on trial.
         if self.given:
             return self.model.x_axes.standardise(self.given(self.model.place_inside(y)))
@@ -92,64 +112,70 @@ class Search:
     def _box(self, y: Tensor) -> tuple[Tensor, Tensor]:
         return y - y.clamp(*self.bounds), torch.ones_like(y).diag_embed()
 
-    def _solve(self, f: Function, wanted: Tensor, rows: Tensor, y: Tensor, brief: bool) -> Tensor:
-        """Move designs y (M, 1, D), in place, until f gives `wanted` (M, R).
+    def _solve(self, f: Function, rows: Tensor, y: Tensor, brief: bool) -> Tensor:
+        """Move designs y (M, 1, D), in place, until ``f(their positions in y, designs)`` is zero.
 
-        Returns their residuals (M, 1, R), which are infinite if they break the constraint. `rows`
+        Returns the mean squares of f, (M,), which are infinite if they break the constraint. `rows`
         tells the constraint whose designs they are, and `brief` leaves out the long rounds.
         """
-        energy, busy = ResidualEnergy(f), torch.arange(len(y))
-        residuals = torch.full_like(wanted[:, None], torch.inf)
+        energy, busy = NumberedResiduals(f), torch.arange(len(y))
+        squares = y.new_full((len(y),), torch.inf)
         for done, steps in enumerate(_STEPS[:_FEW_ROUNDS] if brief else _STEPS):
             projection: Projection = BoxProjection(self._box)
             if self.constraint:
                 projection = Projection(joined(self._box, self.constraint(rows[busy])))
-            landscape = landscape_of(energy, wanted[busy], y[busy])._replace(projection=projection)
+            landscape = landscape_of(energy, busy, y[busy])._replace(projection=projection)
             # With this damping, the first step is at most two standard deviations long.
             *_, ends = GaussNewton(steps, damping=0.5)(landscape, y[busy])
             ends = (projection.finish(ends) if self.constraint else ends).clamp(*self.bounds)
-            now = energy.residuals(wanted[busy], ends)
-            now[now.isnan().any(-1) | (projection.distance(ends) > MET)] = torch.inf
-            miss, before = (part.square().mean((1, 2)) for part in (now, residuals[busy]))
-            y[busy], residuals[busy] = ends, now
-            falling = (miss < _STALLED * before) | (done == 0)
+            miss = f(busy, ends[:, 0]).square().mean(-1)
+            miss[miss.isnan() | (projection.distance(ends)[:, 0] > MET)] = torch.inf
+            falling = (miss < _STALLED * squares[busy]) | (done == 0)
+            y[busy], squares[busy] = ends, miss
             if not len(busy := busy[falling & (miss > _SOLVED * self.tolerance.min())]):
                 break
-        return residuals
+        return squares
 
-    def _solve_on_manifold(self, x: Tensor, rows: Tensor, y: Tensor, brief: bool) -> Tensor:
-        """Solve for outcomes x and the manifold's equations, which prevail if not all can hold."""
-        manifold = self.model.manifold
-        zeros = x.new_zeros(len(x), len(manifold.limits))
-        wanted = torch.cat([x, zeros], 1)
-        self._solve(lambda y: torch.cat([self._forward(y), manifold(y)], 1), wanted, rows, y, brief)
-        off = self._solve(manifold, zeros, rows, y, False).norm(dim=-1) > ON
-        residuals = self._forward(y[:, 0]) - x
-        return residuals.masked_fill(off | residuals.isnan(), torch.inf)
+    def solve(self, f: Function, rows: Tensor, y: Tensor, brief: bool = False) -> Tensor:
+        """Move designs y (M, 1, D), in place, until ``f(positions, designs)`` gives ``x[rows]``.
 
-    def _descend(self, rows: Tensor, starts: Tensor, brief: bool) -> Answers:
+        Any equations of the manifold are solved too, and prevail if not all can hold. Returns the
+        residuals (M, P), which are infinite for a design that is not allowed or makes f NaN.
+        """
+        x, manifold = self.x[rows], self.model.manifold
+
+        def residuals(at: Tensor, y: Tensor) -> Tensor:
+            own = (f(at, y) - x[at]).masked_fill(x[at].isnan(), 0)
+            return torch.cat([own, manifold(y)], 1) if manifold.found() else own
+
+        broken = self._solve(residuals, rows, y, brief).isinf()
+        if manifold.found():
+            squares = self._solve(lambda _, y: manifold(y), rows, y, False)
+            broken = squares * len(manifold.limits) > ON**2
+        left = f(torch.arange(len(y)), y[:, 0]) - x
+        return left.masked_fill((broken | (left.isnan() > x.isnan()).any(1))[:, None], torch.inf)
+
+    def descend(self, rows: Tensor, starts: Tensor, brief: bool) -> Answers:
         """Descend from starts (B, K, D) for ``x[rows]``, and sort the answers by their error."""
         designs = starts.double().clamp(*self.bounds).contiguous()
         rows, y = rows.repeat_interleave(starts.shape[1]), designs.view(-1, 1, starts.shape[2])
-        if self.model.manifold.found():
-            residuals = self._solve_on_manifold(self.x[rows], rows, y, brief)
-        else:
-            residuals = self._solve(self._forward, self.x[rows], rows, y, brief)
+        residuals = self.solve(lambda _, y: self.forward(y), rows, y, brief)
         residuals = residuals.view(*starts.shape[:2], -1)
         squares = residuals.square() + (0 if self.given else self.model.surrogate.variance(designs))
-        return Answers(designs, residuals, squares).by(squares.mean(-1))
-
-    def misses(self, squares: Tensor) -> Tensor:
-        """Mark the squared errors (..., P) that are beyond the tolerance."""
-        return (squares / self.tolerance).mean(-1) > 1
+        return Answers(designs, residuals, squares).by(squares.nanmean(-1))
 
     def _grades(self, answers: Answers) -> Tensor:
         """Return 0 for a good answer, 1 for a repeat of an earlier one, and more for the others."""
-        errors = (answers.squares / self.tolerance).mean(-1)
+        errors = (answers.squares / self.tolerance).nanmean(-1)
         # Where none is within the tolerance, those within twice the least error count as good.
         good = errors.isfinite() & (errors <= (2 * errors.amin(1, True)).clamp(min=1))
-        near = (torch.cdist(answers.designs, answers.designs) < _SAME) & good[:, None]
+        near = (torch.cdist(answers.designs, answers.designs) < SAME) & good[:, None]
         return near.tril(-1).any(-1).to(errors).where(good, 2 + errors)
+
+    def ranked(self, answers: Answers) -> Answers:
+        """Sort answers by their error, but with repeats after the other good ones."""
+        answers = answers.by(answers.squares.nanmean(-1))
+        return answers.by(self._grades(answers))
 
     def __call__(self, rows: Tensor, starts: Tensor, k: int, restart: bool) -> Answers:
         """Return k answers for each of ``x[rows]``, best first.
@@ -163,21 +189,20 @@ class Search:
         if used := max(k - starts.shape[1], 0):
             starts = torch.cat([starts, self.model.neighbours(self.x[rows], 0, used)], 1)
         brief = restart and not self.constraint
-        found = self._descend(rows, starts, brief)
+        found = self.descend(rows, starts, brief)
         found = found.by(self._grades(found), k)
         for done in range(_RESTARTS):
             # The surrogate's variance earns one restart: where it persists, there are no data.
             squares = found.residuals.square() if done else found.squares
-            again = ((self._grades(found) == 1) | self.misses(squares)).any(1)
+            again = ((self._grades(found) == 1) | misses(squares, self.tolerance)).any(1)
             if not (restart and again.any()):
                 break
             count = max(_FIRST_BATCH, k // 4) * 2**done
             starts = self.model.neighbours(self.x[rows[again]], used, count)
-            more = self._descend(rows[again], starts, brief and not done)
+            more = self.descend(rows[again], starts, brief and not done)
             # Earlier answers stay if they are good, because the heads' cover the solutions best.
             pool = Answers(*(torch.cat([a[again], b], 1) for a, b in zip(found, more, strict=True)))
             for part, kept in zip(found, pool.by(self._grades(pool), k), strict=True):
                 part[again] = kept
             used += count
-        found = found.by(found.squares.mean(-1))
-        return found.by(self._grades(found))
+        return self.ranked(found)

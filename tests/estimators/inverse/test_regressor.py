@@ -24,6 +24,7 @@ CANNOT_MEET |= dict.fromkeys(
     ["check_methods_sample_order_invariance", "check_methods_subset_invariance"],
     "asks for seven digits, and the descent magnifies the rounding of single precision",
 )
+CANNOT_MEET["check_estimators_nan_inf"] = "expects predict to refuse NaN, which frees an outcome"
 WANTED = np.linspace(0.2, 0.9, 20)[:, None]
 
 
