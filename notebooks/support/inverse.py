@@ -1,4 +1,4 @@
-"""The studies of the chapter on inverse problems: the benchmark, steering, and an arm in space."""
+"""The studies of inverse problems: the benchmark, steering, a robot and a costly simulator."""
 
 import functools
 import time
@@ -31,6 +31,7 @@ CANDIDATES: dict[str, tuple[Callable[[Problem, float], Solver], list[float]]] = 
     "tandem": (rivals.tandem, [3, 10, 30, 100, 300]),
     "mixture density": (rivals.mixture, [8, 16, 32, 64, 128]),
     "Neural Adjoint": (rivals.adjoint, [0.01, 0.03, 0.1, 0.3, 1.0]),
+    "Neural Adjoint, nearest rows": (rivals.adjoint_from_rows, [1e-3, 3e-3, 0.01, 0.03, 0.1]),
 }
 
 
@@ -92,7 +93,7 @@ def _judged(
 ) -> Row:
     """Score one method's answers to fresh outcomes."""
     # Neural Adjoint is so slow, and so far behind in coverage, that fewer outcomes serve.
-    count = tests if method == "Neural Adjoint" else _MORE * tests
+    count = tests if method.startswith("Neural Adjoint") else _MORE * tests
     X, y = (part[:count] for part in task.pairs(_MORE * tests, seed, 1))
     designs, seconds = _timed(solve, X, K)
     errors = task.errors(X, designs)
@@ -181,7 +182,26 @@ def robot_trial(rows: int, tests: int, seed: int, device: str) -> list[Row]:
 
     ours, same = run(OURS, K), run("random starts", K)
     count = max(int(np.ceil(K * ours["seconds"] / same["seconds"])), K)
-    return [ours, run("random starts, equal time", count), run("random starts, 32", 32)]
+    return [ours, same, run("random starts, equal time", count)]
+
+
+def simulator_trial(seed: int, device: str) -> list[Row]:
+    """Learn the planar arm from 50 rows, and correct eight answers to each of 500 targets."""
+    arm, results = tasks.TASKS["arm"], []
+    estimator, X = _fitted(arm, 50, seed, device=device)[0].estimator, arm.pairs(500, seed, 1)[0]
+
+    def simulator(y: np.ndarray) -> torch.Tensor:
+        runs.append(len(y))
+        return arm.forward(torch.tensor(y))
+
+    for calls in (0, 2, 3, 4, 6):
+        runs: list[int] = []
+        options = {"simulator": simulator, "calls": calls} if calls else {}
+        designs = estimator.predict(X, return_error=True, **options)[0]
+        distances = np.sqrt(X.shape[1] * arm.errors(X, designs))
+        row = {"calls": calls, "runs": sum(runs) / distances.size, "median": np.median(distances)}
+        results.append(row | {"within": 100 * (distances < 1e-3).mean()})
+    return results
 
 
 def floor_trial(seed: int, device: str) -> Row:

@@ -119,15 +119,21 @@ def mixture(problem: Problem, components: float) -> Solver:
     return solve
 
 
-def adjoint(problem: Problem, rate: float) -> Solver:
-    """Neural Adjoint: Adam from uniform starts, with a penalty for leaving the data's range."""
+def adjoint(problem: Problem, rate: float, starts: Solver | None = None) -> Solver:
+    """Neural Adjoint: Adam with a penalty for leaving the data's range.
+
+    It begins at `starts` or, by default, at uniform points of that range.
+    """
     learned = problem.estimator.forward_model()
     low, high = torch.tensor(problem.estimator.bounds_).float()
     middle, half, std = (low + high) / 2, (high - low) / 2, torch.tensor(problem.X.std(0)).float()
 
     def descend(x: Tensor, k: int) -> Tensor:
-        u = (2 * uniform((len(x), k, len(low)), x, problem.generator) - 1).requires_grad_()
-        adam = torch.optim.Adam([u], rate, fused=True)
+        if starts:
+            u = (torch.tensor(starts(x.numpy(), k)).float() - middle) / half
+        else:
+            u = 2 * uniform((len(x), k, len(low)), x, problem.generator) - 1
+        adam = torch.optim.Adam([u.requires_grad_()], rate, fused=True)
         schedule = torch.optim.lr_scheduler.CosineAnnealingLR(adam, ADJOINT_STEPS)
         for _ in range(ADJOINT_STEPS):
             adam.zero_grad()
@@ -142,6 +148,11 @@ def adjoint(problem: Problem, rate: float) -> Solver:
         return torch.cat([descend(x, k) for x in parts]).double().numpy()
 
     return solve
+
+
+def adjoint_from_rows(problem: Problem, rate: float) -> Solver:
+    """Neural Adjoint from the designs of the training rows with the nearest outcomes."""
+    return adjoint(problem, rate, nearest(problem))
 
 
 def nearest(problem: Problem) -> Solver:

@@ -136,7 +136,7 @@ class InverseRegressor(SetEstimator):
                 model.noise = self._given_error(x, designs, held)
             self._train(x, points, held, steps, generator, device=device, progress=self.progress)
             back = order.argsort()
-            self.outliers_ = self._outliers(x[back], points[back], np.hstack(tables))
+            self.outliers_ = self._outliers(x[back], points[back], order[:held], np.hstack(tables))
 
     def _given_error(self, x: Tensor, designs: Tensor, most: int) -> Tensor:
         """Return the given forward model's error on some rows, in the standard units of x."""
@@ -174,11 +174,13 @@ class InverseRegressor(SetEstimator):
         scale = axes.usual_scale()
         return scale if axes.is_linear() and not self.standardize else torch.ones_like(scale)
 
-    def _outliers(self, x: Tensor, y: Tensor, values: np.ndarray) -> list[int]:
+    def _outliers(self, x: Tensor, y: Tensor, held: Tensor, values: np.ndarray) -> list[int]:
         """Report the standard rows that are far from the others, or else from the surrogate."""
         distances = np.square(robust_scale(np.hstack([x, y]))).sum(1)
         parts = map(self.model_.surrogate.studentised, x.split(MOST_ROWS), y.split(MOST_ROWS))
         squares = np.concatenate(list(parts)) + NEGLIGIBLE
+        # A few rows can be fitted exactly, and beside them every held-out row would look far.
+        squares += np.median(squares[held.numpy()])
         return report_outliers(distances, values) or report_outliers(squares, values)
 
     def _features(self, outcomes: Tensor) -> Tensor:

@@ -45,6 +45,16 @@ def test_a_row_that_is_far_only_from_its_designs_outcome_is_named():
         assert fitted(X, max_steps=30).outliers_ == [row]
 
 
+def test_held_out_rows_are_not_far_just_because_the_others_are_fitted_exactly(given):
+    y, held = given.model_.designs[:50].double(), torch.arange(5)
+    x = given.model_.surrogate(y)
+    x[held] += 0.1
+    assert given._outliers(x, y, held, y.numpy()) == []
+    x[7] += 2
+    with pytest.warns(UserWarning, match="1 of 50 rows"):
+        assert given._outliers(x, y, held, y.numpy()) == [7]
+
+
 def test_a_column_that_is_constant_up_to_rounding_does_no_harm():
     same = np.where(Y[:, :1] > 0, 0.3, 0.1 + 0.2)
     estimator = fitted(np.c_[ball(Y), same], np.c_[Y, same], max_steps=60, bounds=(-1, 1))
