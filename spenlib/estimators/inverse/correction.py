@@ -1,8 +1,9 @@
 """Correcting answers with a few runs of the true simulator, in standard units.
 
 This is defect correction. A run measures the defect, which is the simulator's outcome less the
-forward model's, and the descent then solves for the forward model plus that defect. From the second
-run on, Broyden's secant update also estimates how the defect changes with the design.
+forward model's, and the descent then solves for the forward model plus that defect. How the defect
+changes as an answer moves is learned from all the runs for its row, by ridge regression on the
+surrogate's whitened features. That is the Bayesian update of its last layer.
 """
 
 from collections.abc import Callable
@@ -19,6 +20,9 @@ from spenlib.estimators.inverse.search import Answers, Search
 Simulator = Callable[[np.ndarray], Any]
 # A shorter move, in standard deviations, is within the descent's own precision and earns no run.
 _STILL = 1e-5
+# The ridge, as a share of the features' squared length. It keeps noise in two nearly equal runs
+# from passing for a slope. On the book's arm, 1e-8 did as well without noise, and worse with it.
+_RIDGE = 1e-5
 
 
 def _run(simulator: Simulator, designs: Tensor, columns: int) -> Tensor:
@@ -36,39 +40,44 @@ def _run(simulator: Simulator, designs: Tensor, columns: int) -> Tensor:
     return outcomes.view(shape)
 
 
+def _regression(features: Tensor, defects: Tensor) -> Tensor:
+    """Fit weights (B, F, P) to runs (B, R, F) and (B, R, P), which are NaN where there is none."""
+    ridge = _RIDGE * features.square().sum(-1).nanmean(1)[:, None, None]
+    # Centring leaves the mean defect unpenalised, since a simulator may differ by any constant.
+    features, defects = ((a - a.nanmean(1, True)).nan_to_num(0, 0, 0) for a in (features, defects))
+    gram = features @ features.mT + ridge * torch.eye(features.shape[1])
+    return features.mT @ torch.linalg.solve_ex(gram, defects)[0]
+
+
 def corrected(search: Search, rows: Tensor, found: Answers, f: Simulator, calls: int) -> Answers:
     """Return, for each answer to ``x[rows]``, the best of up to `calls` designs on which f ran.
 
     Their residuals are the measured ones, and infinite for an answer with no successful run.
     """
-    model, shape = search.model, found.designs.shape[:2]
-    rows, y = rows.repeat_interleave(shape[1]), found.designs.flatten(0, 1).clone()
-    x, best, last = search.x[rows], y.clone(), y.clone()
-    residuals, defects = torch.full_like(x, torch.inf), torch.zeros_like(x)
-    slopes = x.new_zeros(*x.shape, y.shape[1])
-    busy = torch.arange(len(y))[~found.residuals.isinf().any(-1).flatten()]
+    model, best, y = search.model, found.designs.clone(), found.designs.clone()
+    x, busy = search.x[rows, None], ~found.residuals.isinf().any(-1)
+    residuals, features, defects = torch.full_like(found.residuals, torch.inf), [], []
 
-    def expected(at: Tensor | slice, designs: Tensor) -> Tensor:
-        """Return what f should give ``busy[at]``: the forward model plus the defect's tangent."""
-        i = busy[at]
-        return search.forward(designs) + defects[i] + times(slopes[i], designs - last[i])
+    def expected(at: Tensor, designs: Tensor) -> Tensor:
+        """Return what f should give near the last runs of the busy answers at these positions."""
+        row, answer = busy.nonzero()[at].T
+        moves = model.surrogate.whitened(designs) - features[-1][row, answer]
+        return search.forward(designs) + defects[-1][row, answer] + times(weights[row].mT, moves)
 
-    while len(busy):
-        outcomes = model.x_axes.standardise(_run(f, model.place_inside(y[busy]), x.shape[1]))
-        ran = (outcomes.isfinite() | x[busy].isnan()).all(1)
-        busy, outcomes, calls = busy[ran], outcomes[ran], calls - 1
-        miss, now = outcomes - x[busy], y[busy]
-        better = miss.square().nanmean(1) < residuals[busy].square().nanmean(1)
-        best[busy[better]], residuals[busy[better]] = now[better], miss[better]
-        if not (calls and len(busy)):
+    while busy.any():
+        outcomes, calls = torch.full_like(residuals, torch.nan), calls - 1
+        outcomes[busy] = model.x_axes.standardise(_run(f, model.place_inside(y[busy]), x.shape[2]))
+        busy &= (outcomes.isfinite() | x.isnan()).all(-1)
+        better = busy & ((outcomes - x).square().nanmean(-1) < residuals.square().nanmean(-1))
+        best[better], residuals[better] = y[better], (outcomes - x)[better]
+        if not (calls and busy.any()):
             break
-        # The least change of the slopes that explains this run. The first has no step, so none.
-        step, surprise = now - last[busy], outcomes - expected(slice(None), now)
-        change = surprise[..., None] * step[:, None] / step.square().sum(1)[:, None, None]
-        slopes[busy] += change.nan_to_num(0, 0, 0)
-        last[busy], defects[busy] = now, outcomes - search.forward(now)
-        allowed = ~search.solve(expected, rows[busy], now[:, None]).isinf().any(1)
-        y[busy] = now
-        busy = busy[allowed & ((now - last[busy]).norm(dim=1) > _STILL)]
-    residuals = residuals.unflatten(0, shape)
-    return search.ranked(Answers(best.unflatten(0, shape), residuals, residuals.square()))
+        ends = y[busy]
+        outcomes[busy] -= search.forward(ends)
+        defects.append(outcomes.where(busy[..., None], torch.nan))
+        features.append(model.surrogate.whitened(y).double().where(busy[..., None], torch.nan))
+        weights = _regression(torch.cat(features, 1), torch.cat(defects, 1))
+        allowed = ~search.solve(expected, rows[busy.nonzero()[:, 0]], ends[:, None]).isinf().any(1)
+        again = allowed & ((ends - y[busy]).norm(dim=1) > _STILL)
+        y[busy], busy = ends, busy.masked_scatter(busy, again)
+    return search.ranked(Answers(best, residuals, residuals.square()))

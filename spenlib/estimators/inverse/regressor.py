@@ -244,9 +244,9 @@ class InverseRegressor(SetEstimator):
                 present pose. Then k is by default their number.
             simulator: The true forward map, if it is too costly to be `forward`. It is given a
                 NumPy array of allowed designs (M, D), and returns their outcomes (M, P) in the
-                order of X's columns. Each answer is run, corrected for what the run showed, and run
-                again, and the design of its best run is returned. A run that gives NaN for a wanted
-                outcome ends that answer's runs, and no other's.
+                order of X's columns. Each answer is run, corrected for what its row's runs showed,
+                and run again. The design of its best run is returned. A run that gives NaN for a
+                wanted outcome ends that answer's runs, and no other's.
             calls: The most runs of the simulator for each answer, by default 3. The last run only
                 checks, so one run measures and ranks the answers without moving them.
             return_error: Whether to return also the expected root mean squared error of each

@@ -79,9 +79,13 @@ class Surrogate(nn.Module):
     def _features(self, y: Tensor) -> Tensor:
         return functional.pad(torch.cat(self._layers(y), -1), (0, 1), value=1.0)
 
+    def whitened(self, y: Tensor) -> Tensor:
+        """Return features of y whose weights the training rows leave equally uncertain."""
+        return self._features(y) @ self.whitening
+
     def _leverage(self, y: Tensor) -> Tensor:
         """Say how little the training rows tell about the outcome at y, (..., 1)."""
-        return (self._features(y) @ self.whitening).square().sum(-1, keepdim=True)
+        return self.whitened(y).square().sum(-1, keepdim=True)
 
     def variance(self, y: Tensor) -> Tensor:
         """Return the expected squared error of each outcome, noise included, (..., P)."""
