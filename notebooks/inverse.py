@@ -201,11 +201,20 @@ print(errors[:, 0].round(4))
 # Of all the moves $d$ that undo the violation to first order, $c + A d = 0$, this is the one with the least $d^\top H d$. It raises the bowl's energy least, so where it can, it runs along the set of
 # solutions. Multiplying $c$ by a constant multiplies $A$ too and changes nothing. There is therefore no penalty
 # weight to tune, and a constraint may be in any units. The other optimizers use the same move with $H = I$.
+#
+# That move alone would put every start that breaks a limit exactly on it, and the answers would bunch there. So under a constraint the estimator
+# sets its heads aside. It descends from a few hundred training designs, keeps the solutions that are allowed, and starts from their $K$ centroids, which k-means finds.
+#
+# You may also ask for less. NaN in a request leaves that outcome free, and the answers then spread over its values too.
 
 
 # %%
 def stuck_slider(x, y):
     return y[..., :1]
+
+
+def low_slider(x, y):
+    return y[..., :1].relu()
 
 
 def outside_disc(x, y):
@@ -218,14 +227,18 @@ answers = {
     "8 answers": estimator.predict(target),
     "50 answers": estimator.predict(target, k=50),
     "the slider is stuck": estimator.predict(target, constraint=stuck_slider),
+    "the slider is at most 0": estimator.predict(
+        target, constraint=low_slider
+    ),
     "joints keep out of the disc": estimator.predict(
         target, constraint=outside_disc
     ),
+    "only the height is asked": estimator.predict([[np.nan, 0.3]]),
 }
 
-# %% mystnb={"figure": {"caption": "One fitted model, asked four ways for the same target. The poses are drawn with the true geometry, which the model never saw. The disc binds only the joints, so links may cross it."}, "image": {"alt": "Four panels of three-link arms whose tips all meet at a star. The first has eight poses and the second fifty. In the third all start from one point, and in the fourth their joints avoid a grey disc."}} tags=["hide-input"]
+# %% mystnb={"figure": {"caption": "One fitted model, asked six ways for the same target. The poses are drawn with the true geometry, which the model never saw. The disc binds only the joints, so links may cross it."}, "image": {"alt": "Six panels of three-link arms. In five, the tips all meet at a star. The first has eight poses and the second fifty. In the third all start from one point, in the fourth from various points below it, and in the fifth their joints avoid a grey disc. In the sixth the tips lie along a level line through the star."}} tags=["hide-input"]
 figure, panels = plt.subplots(
-    2, 2, figsize=(5.5, 4.2), sharex=True, sharey=True
+    3, 2, figsize=(5.5, 6.2), sharex=True, sharey=True
 )
 for panel, (title, found) in zip(panels.flat, answers.items(), strict=True):
     points, many = arm_points(torch.tensor(found[0])), len(found[0]) > 8
@@ -240,7 +253,8 @@ for panel, (title, found) in zip(panels.flat, answers.items(), strict=True):
     )
     panel.plot(*target[0], "*", c="black", ms=12)
     panel.set(aspect=1, title=title)
-panels[1, 1].add_patch(plt.Circle((0.9, 0), 0.2, color="0.8"))
+panels[2, 0].add_patch(plt.Circle((0.9, 0), 0.2, color="0.8"))
+panels[2, 1].axhline(0.3, c="black", ls=":", lw=1)
 figure.supxlabel("across", fontsize="medium")
 figure.supylabel("up", fontsize="medium")
 plt.show()
@@ -253,11 +267,16 @@ claim(
 claim(
     "the far target is marked.", errors[0].max() < 0.01 < 0.5 < errors[1].max()
 )
-for rule in (stuck_slider, outside_disc):
+for rule in (stuck_slider, low_slider, outside_disc):
     steered = estimator.predict(target, constraint=rule)
     allowed = rule(target, torch.tensor(steered)).abs().max() < 1e-4
     good = allowed and valid(steered, target).all()
     claim(f"with {rule.__name__}, every pose is valid and allowed.", good)
+across, up = tip(answers["only the height is asked"][0]).T
+claim(
+    "with one outcome free, the tips are level and spread out.",
+    (up - 0.3).abs().max() < 0.01 and across.max() - across.min() > 0.2,
+)
 
 # %% [markdown]
 # ## Your own simulator, in your own units
@@ -288,6 +307,78 @@ for ohms, farads in filters:
 # %% tags=["hide-input"]
 claim("all three cut off at 50 hertz.", np.allclose(cutoff(filters), 50, 1e-4))
 claim("they differ over tenfold.", np.ptp(np.log10(filters[:, 0])) > 1)
+
+# %% [markdown]
+# Suppose that the resistor may have at most 5,000 ohms. It is tempting to write the violation as `y - 5000`, but that is zero only at 5,000, so it is an *equality*.
+# A *cap* must be zero everywhere below its limit, which `relu` arranges. In NumPy, write `np.maximum(y - 5000, 0)`.
+
+
+# %% tags=["nbval-ignore-output"]
+def exactly_5000(x, y):
+    return y[..., 0] - 5000
+
+
+def at_most_5000(x, y):
+    return (y[..., 0] - 5000).relu()
+
+
+fixed = designer.predict([[50.0]], constraint=exactly_5000)[0]
+capped = designer.predict([[50.0]], constraint=at_most_5000)[0]
+print("equality:", fixed[:, 0].round(), "ohms")
+print("cap:     ", np.sort(capped[:, 0]).round(), "ohms")
+
+# %% tags=["hide-input"]
+claim("the equality leaves one filter.", np.allclose(fixed[:, 0], 5000))
+claim(
+    "under the cap, all three are valid, apart and clear of the limit.",
+    np.allclose(cutoff(capped), 50, 1e-4)
+    and np.diff(np.log(np.sort([*capped[:, 0], 5000]))).min() > 0.1,
+)
+
+# %% [markdown]
+# ## A costly simulator
+#
+# A descent calls `forward` dozens of times for each answer. If one run takes an hour, you can afford neither that nor a large table. A model $\hat f$ learned from a small
+# table is rough, and a descent on it cannot see its error. But one run of the true $f$ at an answer $y_0$ measures that error, the *defect* $d = f(y_0) - \hat f(y_0)$. The defect
+# is much the same nearby, so we descend again from $y_0$, and solve
+#
+# $$
+# \hat f(y) + d = x .
+# $$ (defect)
+#
+# This is *defect correction*. It takes its slopes from $\hat f$, so it needs no gradient of $f$, and it can be repeated. The estimator also lets $d$ vary with $y$: it refits the last
+# layer of $\hat f$ to all the runs for that target, so the $K$ answers help one another.
+#
+# Pass the true model as `simulator`, and the most runs that each answer may have as `calls`. The simulator is given a NumPy array with one design a row, a whole batch at a time, so it
+# may run them in parallel. Here the arm is learned from only 50 rows, in a short fit. {doc}`inverse_study` has the figures for the default one.
+
+
+# %% tags=["nbval-ignore-output"]
+def simulator(designs):
+    print(f"running {len(designs)} designs")
+    return tip(designs).numpy()
+
+
+rough = sl.InverseRegressor(k=8, max_steps=1000, random_state=seed)
+wanted = X[rows : rows + 100]
+before, _ = rough.fit(X[:50], y[:50]).predict(wanted, return_error=True)
+after, errors = rough.predict(
+    wanted, simulator=simulator, calls=3, return_error=True
+)
+for name, poses in {"before": before, "after": after}.items():
+    misses = tip(poses).numpy() - wanted[:, None]
+    near = np.linalg.norm(misses, axis=-1) < 0.001
+    print(f"{name}: {near.mean():.0%} are within 0.001")
+
+# %% tags=["hide-input"]
+claim("three runs bring over 80% within 0.001.", near.mean() > 0.8)
+claim("the errors are the true misses.", np.allclose(errors, abs(misses)))
+
+# %% [markdown]
+# Every design that comes back is one that was run, so its error is a measurement and not an estimate. The last run only checks, so three runs make two corrections, and `calls=1` just ranks the
+# answers by their true errors. An answer that needs no more correction gets no more runs.
+#
+# Let the simulator return NaN where a run fails. That answer then keeps its best earlier run or, if it has none, comes last with an infinite error. The others go on.
 
 # %% [markdown]
 # ## Designs that lie on a surface
@@ -329,6 +420,8 @@ claim("their shares sum to one.", np.allclose(alloys.sum(1), 1))
 # - A surface is found only if polynomials describe it: of degree 10 for two design columns, 4 for six and 2 for ten, given a thousand rows or so. Beyond 21 columns, only
 #   planes and sums of squares are found. Prediction on a surface takes ten or more times as long.
 # - The learned model is smooth, so it blurs a jump in $f$ and is less exact all around it.
+# - A constraint or a free outcome costs about ten milliseconds a target, for the sample of solutions. If a cap allows under about 3% of the solutions, some answers may still lie on its limit.
+# - Correction takes each run at its word. With a noisy simulator, the answers are only as precise as one run, and the best of several runs looks better than it is.
 # - A descent is local. A large reported error says that no start led to a solution, not that none exists.
 #
 # ## Exercises

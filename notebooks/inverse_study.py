@@ -44,12 +44,13 @@ trial = functools.partial(inverse.trial, best)
 chapter.run("inverse", trial, grid(task=names, **sizes))
 chapter.run("inverse_steering", inverse.steering_trial, grid(**sizes))
 chapter.run("inverse_robot", inverse.robot_trial, grid(**sizes))
+chapter.run("inverse_simulator", inverse.simulator_trial, grid(seed=repeats))
 chapter.run("inverse_floor", inverse.floor_trial, grid(seed=repeats))
 trial = functools.partial(inverse.speed_trial, best)
 chapter.run("inverse_speed", trial, grid(**studied, tests=tests, seed=seed))
-results, speed, steering, robot, floor = (
+results, speed, steering, robot, costly, floor = (
     chapter.recorded(f"inverse{part}")
-    for part in ("", "_speed", "_steering", "_robot", "_floor")
+    for part in ("", "_speed", "_steering", "_robot", "_simulator", "_floor")
 )
 
 # %% [markdown]
@@ -79,8 +80,9 @@ print(f"{(errors < 1e-4).mean():.1%} valid, at an Oracle-8 cost of {cost:.3f}")
 
 # %% [markdown]
 # The benchmark's own method, **Neural Adjoint**, learns $f$ and takes 300 Adam steps from random starts. In this book's terms it is a randomized structured prediction energy
-# network that is not trained end to end. We also run **K heads**; a **tandem** network, which is $K$ heads with the learned energy {eq}`residual` added to their loss; and draws from a
-# **mixture density** network. Finally, we hand several kinds of starts to the estimator's descent, among them the designs of the training rows with the **nearest** outcomes.
+# network that is not trained end to end. Our estimator starts from the data, so we run Neural Adjoint both from uniform points and from the designs of the training rows with the
+# **nearest** outcomes. We also run **K heads**; a **tandem** network, which is $K$ heads with the learned energy {eq}`residual` added to their loss; and draws from a
+# **mixture density** network. Finally, we hand several kinds of starts to the estimator's descent, among them those nearest rows.
 #
 # All methods get the same pairs, and all that need a learned $f$ share the estimator's. Each trained rival, and Neural Adjoint, takes the best of five values of its main
 # setting on validation pairs, for each task. K heads are tuned for coverage and the others for a small learned residual. The estimator runs at one set of defaults. We chose those on validation pairs
@@ -89,9 +91,10 @@ print(f"{(errors < 1e-4).mean():.1%} valid, at an Oracle-8 cost of {cost:.3f}")
 # We want answers that are valid, and that cover the solutions. Coverage is the Oracle-8 cost of the design that really produced each test outcome, which we divide by that of the K heads. Every
 # figure is the mean of five seeds with its 95% interval. Each seed has its own training pairs and 3,000 test outcomes, of which the slow Neural Adjoint is given the first 1,000.
 #
-# The estimator's rows were recorded after the rivals', on the same pairs. The learned $f$ that the rivals used is therefore another fit of the same network by the same recipe.
+# The rows of the estimator, and of Neural Adjoint from the nearest rows, were recorded after the others, on the same pairs. The learned $f$ that they used is therefore another fit of the same
+# network by the same recipe.
 
-# %% mystnb={"figure": {"caption": "Validity and coverage of eight answers, with 95% intervals. The best place is the top left corner. Methods that end in a descent are nearly all valid, and differ in how well their starts cover the solutions."}, "image": {"alt": "Three scatter plots, one for each task, of the share of valid answers against the relative Oracle-8 cost. InverseRegressor is at the top left of each, K heads at the bottom left, and Neural Adjoint at the top right."}} tags=["hide-input"]
+# %% mystnb={"figure": {"caption": "Validity and coverage of eight answers, with 95% intervals. The best place is the top left corner. Methods that end in a descent are nearly all valid, and differ in how well their starts cover the solutions."}, "image": {"alt": "Three scatter plots, one for each task, of the share of valid answers against the relative Oracle-8 cost. InverseRegressor is at the top left of each, K heads at the bottom left, and both forms of Neural Adjoint at the top, further right."}} tags=["hide-input"]
 ours = inverse.OURS
 by_run = results.set_index(["method", "task", "seed"]).sort_index()
 rival = results.join(
@@ -101,7 +104,7 @@ results["ratio"] = results.oracle / rival.rival
 shown = [ours, *inverse.CANDIDATES, "nearest rows + descent"]
 figure, panels = plt.subplots(1, 3, figsize=(5.5, 3.6), sharey=True)
 for panel, name in zip(panels, names, strict=True):
-    for method, marker in zip(shown, "*s^vDo", strict=True):
+    for method, marker in zip(shown, "*s^vDPx", strict=True):
         runs = results[(results.task == name) & (results.method == method)]
         style = {"fmt": marker, "ms": 11 if method == ours else 5}
         style |= {
@@ -128,7 +131,11 @@ table(
 )
 
 # %% [markdown]
-# The tables show what each part earns.
+# Started from the nearest rows, Neural Adjoint is as valid as the estimator on every task, so its failures from uniform points are those of its starts. The estimator's lead over it is in coverage:
+# Neural Adjoint's cost is {glue:text}`adjoint_sine` times the estimator's on the sine, {glue:text}`adjoint_arm` times on the arm and {glue:text}`adjoint_ballistics` times on ballistics. The tandem
+# network is the strongest rival in coverage. It ties with the estimator on the sine and on ballistics, but has fewer valid answers on every task.
+#
+# The tables also show what each part earns.
 #
 # - **The heads earn coverage.** Starts that do not know of one another, whether random, drawn from a mixture or taken from the nearest rows, cost far more than heads that were trained together.
 # - **The descent earns validity.** Few of the heads' own answers are valid. The tandem network's are much better, at no cost in prediction time, but it too leaves some invalid. After a
@@ -161,7 +168,8 @@ table(
 # ballistics, where their simulator uses a time grid and ours does not, $r_{50}$ is about $5 \times 10^{-6}$. The estimator is far below all of these, but most of the credit goes to its learned forward model. Given that same
 # model, our run of Neural Adjoint is also far below them on $r_{50}$. If all that you need is one precise answer, the nearest rows and a descent give it with no heads at all.
 #
-# What Gauss-Newton adds is speed. Neural Adjoint has only eight starts here, where its authors' code has 2,048, and K heads with no descent are far faster than either. The longest of the estimator's fits took
+# What Gauss-Newton adds is speed. Neural Adjoint has only eight starts here, where its authors' code has 2,048. It always takes its 300 steps, although from the nearest rows fewer might do.
+# K heads with no descent are far faster than either. The longest of the estimator's fits took
 # {glue:text}`fit_seconds:.0f` seconds of processor time.
 
 # %% tags=["hide-input"]
@@ -200,10 +208,31 @@ table(
 # In the first row the slider sticks where it was in the pose that made each target, so every target can still be reached. With the slider at zero, no pose reaches a target that is over 2 units away. The
 # third row includes those targets, and nearly all that it loses is marked as such.
 #
+# ## A costly simulator
+#
+# The estimator learns the arm from only 50 rows, at its defaults, and may then run the true arm a few times for each answer. Each of five seeds has its own rows and 500 targets.
+
+# %% tags=["hide-input"]
+by_calls = costly.groupby("calls")
+columns = {
+    "runs used": by_calls.runs.agg(interval, 2),
+    "within 0.001 (%)": by_calls.within.agg(interval, 1),
+    "median distance": by_calls["median"].mean().map("{:.0e}".format),
+}
+table(
+    pd.DataFrame(columns),
+    "The runs for each of eight answers, and how near the tip comes to its "
+    "target. The first row has no simulator.",
+)
+
+# %% [markdown]
+# Two runs make one correction, and three make two. By comparison, a single gradient of the true arm by central differences would take eight runs.
+#
 # ## When the forward model is known
 #
-# An arm with seven joints must put its tool at a point in space, while the ends of its links keep out of a ball. The estimator is given the true forward model. Is it then worth learning anything? The rival
-# is the same optimizer from random starts. It is given as many as it can finish in the same time, rounded up, and keeps its best eight. We also give it 32.
+# An arm with seven joints must put its tool at a point in space, while the ends of its links keep out of a ball. The estimator is given the true forward model. Is it then worth learning anything? Under a
+# constraint, its starts are the centroids of a sample of allowed solutions, which it finds with a learned model. The rival is the same optimizer from random starts. It is given eight, and then
+# about as many as it can finish in the estimator's time, of which it keeps the best eight.
 
 # %% tags=["hide-input"]
 by_method = robot.groupby("method", sort=False)
@@ -216,7 +245,7 @@ columns = {
 table(pd.DataFrame(columns), "The arm in space, on 1,000 targets.")
 
 # %% [markdown]
-# In the same time, some of the random starts get stuck. More of them mend that, at several times the cost, so learning is not needed for validity. They do not mend the coverage, because the best eight of 32
+# Eight random starts are much quicker, but some get stuck. More of them mend that, so learning is not needed for validity. They do not mend the coverage, because the best eight of many
 # still know nothing of one another.
 
 # %% tags=["hide-input"]
@@ -246,16 +275,32 @@ chapter.claim(
         for name, one in mine
     ),
 )
+adjoint = by_run.loc["Neural Adjoint, nearest rows"]
+excess = (adjoint.oracle / by_run.oracle[ours]).unstack("task")
+lead = (by_run.valid[ours] - adjoint.valid).unstack("task")
+chapter.claim(
+    "Neural Adjoint from the nearest rows is as valid, at over 1.5 times "
+    "the cost.",
+    all(
+        positive(excess[name] - 1.5) and not positive(lead[name])
+        for name in names
+    ),
+)
+chapter.claim(
+    "from 50 rows, three runs bring over 90% of answers within 0.001.",
+    positive(costly[costly.calls == 3].within - 90),
+)
 costs = robot.pivot_table("oracle", "seed", "method")
 chapter.claim(
-    "in space, learned starts cover better than 32 random ones.",
-    positive(costs["random starts, 32"] - costs[ours]),
+    "in space, its starts cover better than random ones in the same time.",
+    positive(costs["random starts, equal time"] - costs[ours]),
 )
 chapter.glue(
     floor_ratio=interval(floor.valid / floor.free, 2),
     floor_valid=interval(floor.valid, 3),
     sine_cost=interval(by_run.oracle[ours, "sine"], 3),
     fit_seconds=results.fit_seconds.max(),
+    **{f"adjoint_{name}": interval(excess[name], 1) for name in names},
 )
 
 # %% [markdown]
