@@ -56,7 +56,9 @@ def corrected(search: Search, rows: Tensor, found: Answers, f: Simulator, calls:
     """
     model, best, y = search.model, found.designs.clone(), found.designs.clone()
     x, busy = search.x[rows, None], ~found.residuals.isinf().any(-1)
-    residuals, features, defects = torch.full_like(found.residuals, torch.inf), [], []
+    residuals = torch.full_like(found.residuals, torch.inf)
+    features: list[Tensor] = []
+    defects: list[Tensor] = []
 
     def expected(at: Tensor, designs: Tensor) -> Tensor:
         """Return what f should give near the last runs of the busy answers at these positions."""
