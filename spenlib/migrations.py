@@ -25,7 +25,7 @@ from spenlib.descent.starts import LearnedStarts, StratifiedStarts, UniformStart
 from spenlib.direct.objectives import DirectLoss
 from spenlib.energies.domains import Gaussian
 from spenlib.energies.landscape import BuiltInEnergy
-from spenlib.energies.perceptrons import MLPEnergy
+from spenlib.energies.perceptrons import HyperEnergy, MLPEnergy
 from spenlib.energies.regions import Region
 from spenlib.hmc.diagnostics import HMCInfo
 from spenlib.randomness import layer, perceptron
@@ -82,20 +82,22 @@ for _name in _OLD_MODULES.split():
 # ---- State dicts and pickles of modules
 
 State = dict[str, Any]
+Upgrade = Callable[..., None]
 _EXTRA = "_extra_state"
 _OPTIMIZERS = Unrolled, LineSearch
 
 
-def _before_loading(*kinds: type[nn.Module]) -> Callable[[Callable[..., None]], None]:
+def _before_loading(*kinds: type[nn.Module]) -> Callable[[Upgrade], Upgrade]:
     """Have modules of these kinds pass a state dict through ``upgrade(module, state, prefix)``."""
 
-    def install(upgrade: Callable[..., None]) -> None:
+    def install(upgrade: Upgrade) -> Upgrade:
         def load(module: nn.Module, state: State, prefix: str, *rest: Any) -> None:
             upgrade(module, state, prefix)
             nn.Module._load_from_state_dict(module, state, prefix, *rest)
 
         for kind in kinds:
             kind._load_from_state_dict = load  # type: ignore[method-assign, assignment]
+        return upgrade
 
     return install
 
@@ -140,6 +142,19 @@ def _region_state(region: Region, state: State, prefix: str) -> None:
 def _weights_in_the_users_units(module: nn.Module, state: State, prefix: str) -> None:
     if _holds_all_weights(module, state, prefix):  # Format 1 has no region beside them.
         state.setdefault(f"{prefix}region.{_EXTRA}", Region(fixed=True).get_extra_state())
+
+
+@_before_loading(MLPEnergy, HyperEnergy)
+def _no_local_term(energy: Any, state: State, prefix: str) -> None:
+    """Up to format 3 there is none, and the first layer reads x itself."""
+    has_local = any(name.startswith(f"{prefix}local.") for name in state)
+    if energy.local is not None and f"{prefix}second.weight" in state and not has_local:
+        name = "hyper" if isinstance(energy, HyperEnergy) else "inputs"
+        if (first := getattr(energy, name)) is not None:
+            first.in_features = energy.local.inputs.in_features
+            first.weight.data = first.weight.new_empty(first.out_features, first.in_features)
+        energy.local = None
+    _weights_in_the_users_units(energy, state, prefix)
 
 
 @_before_loading(LearnedStarts)
@@ -215,6 +230,12 @@ def _pickle_without_region(module: nn.Module) -> None:
     name = "units" if isinstance(module, _OPTIMIZERS) else "region"
     if not hasattr(module, name):
         setattr(module, name, Region(fixed=name == "region"))
+    if isinstance(module, MLPEnergy | HyperEnergy) and not hasattr(module, "local"):
+        module.local = None
+    if isinstance(module, KHeads) and not hasattr(module, "since_win"):
+        zeros = torch.zeros(module.shape[0], dtype=torch.long, device=module._last.bias.device)
+        module.register_buffer("since_win", zeros, persistent=False)
+        vars(module).setdefault("_centred", False)
 
 
 @_after_unpickling(LearnedStarts)
@@ -341,7 +362,9 @@ class TabularSPEN(nn.Module):
         features, region = width + x_dim, Gaussian(0, 0.5)
         self.frame = layer(nn.Linear, features, 2 * y_dim, generator=generator)
         starts = LearnedStarts(k, y_dim, region=region, x_dim=features, generator=generator)
-        energy = MLPEnergy(features, y_dim, region=region, sharpness=2, generator=generator)
+        energy = MLPEnergy(
+            features, y_dim, region=region, sharpness=2, local=0, generator=generator
+        )
         self.spen = RandomizedSPEN(energy, starts, GradientDescent(2, step_size=1.2))
         self.ranker = perceptron(features, width // 2 + 1, k, generator=generator)
         self.trend = layer(nn.Linear, x_dim, y_dim, generator=generator)

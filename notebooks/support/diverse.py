@@ -136,7 +136,7 @@ def fit(
     train, (x, y), test = splits(task, generator, device)
     model: nn.Module
     if method == SPEN:
-        energy = sl.MLPEnergy(32, 32, hidden=128, generator=generator)
+        energy = sl.MLPEnergy(32, 32, hidden=128, local=0, generator=generator)
         starts = sl.LearnedStarts(k, 32, generator=generator)
         descent = sl.GradientDescent(3, step_size=30.0)
         model = sl.RandomizedSPEN(energy, starts, descent, domain=sl.Box())

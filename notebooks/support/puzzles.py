@@ -25,6 +25,7 @@ class Rules:
         # As bits of one integer: the entries that each entry leaves open.
         rows = np.packbits(~clash.numpy(), axis=1, bitorder="little")
         self.leaves = [int.from_bytes(row.tobytes(), "little") for row in rows]
+        self.possible = sum(leaves & 1 << entry for entry, leaves in enumerate(self.leaves))
 
     def obeyed(self, y: Tensor) -> Tensor:
         """Say whether each one-hot answer (..., D) is complete and breaks no rule."""
@@ -48,7 +49,7 @@ class Rules:
                 yield from extend([*chosen, entry], free - {label}, left & self.leaves[entry])
 
         given = [] if clues is None else clues.nonzero()[:, 0].tolist()
-        left = functools.reduce(operator.and_, (self.leaves[entry] for entry in given), -1)
+        left = functools.reduce(operator.and_, (self.leaves[one] for one in given), self.possible)
         return extend(given, set(range(self.labels)) - {entry // size for entry in given}, left)
 
 
@@ -63,7 +64,7 @@ class Puzzle(NamedTuple):
     """
 
     rules: Rules
-    ties: Tensor
+    ties: Tensor | None
     train: Pairs
     validation: Tensor
     test: dict[str, Tensor]
@@ -80,7 +81,7 @@ def _offsets(values: Tensor) -> Tensor:
 
 
 @functools.cache
-def queens(n: int, unseen_share: float, seed: int, inputs: int = 500) -> Puzzle:
+def queens(n: int, unseen_share: float, seed: int, inputs: int = 400) -> Puzzle:
     """Boards that keep 1 to 3 queens of a solution, split 75 : 10 : 15 by input.
 
     Each row is a label, whose class is its queen's column. Inputs for validation and testing are
@@ -105,7 +106,9 @@ def queens(n: int, unseen_share: float, seed: int, inputs: int = 500) -> Puzzle:
         for part in (x[(place >= 0.75) & (place < 0.85)], x[place >= 0.85])
     )
     pairs = x[train], solutions[answer[train]]
-    return Puzzle(rules, rows * n + columns, pairs, validation, {"": test}, solutions, unseen)
+    return Puzzle(
+        rules, rows * n + columns, pairs, validation, {"1 to 3 queens": test}, solutions, unseen
+    )
 
 
 def with_clues(y: Tensor, classes: int, counts: Tensor | int, generator: Generator) -> Tensor:
@@ -114,21 +117,51 @@ def with_clues(y: Tensor, classes: int, counts: Tensor | int, generator: Generat
     return y * (ranks < counts).repeat_interleave(classes, 1)
 
 
+def _sampled(
+    rules: Rules, ties: Tensor | None, shown: range, tested: list[int], seed: int, inputs: int
+) -> Puzzle:
+    """Show 1,000 random solutions, each with 16 sets of clues. Tests keep clues of fresh ones."""
+    generator, order, classes = seeded(seed), random.Random(seed), rules.classes
+    solved = torch.stack([next(rules.solutions(order=order)) for _ in range(1000 + 2 * inputs)])
+    train, validation, test = solved.split([1000, inputs, inputs])
+    y = train.repeat(16, 1)
+    counts = torch.randint(shown.start, shown.stop, (len(y), 1), generator=generator)
+    pairs = with_clues(y, classes, counts, generator), y
+    tests = {f"{count} clues": with_clues(test, classes, count, generator) for count in tested}
+    return Puzzle(rules, ties, pairs, with_clues(validation, classes, tested[-1], generator), tests)
+
+
 @functools.cache
-def sudoku(seed: int, inputs: int = 100) -> Puzzle:
-    """1,000 solved grids, each shown with 16 sets of 20 to 60 clues. Tests use other grids."""
-    entry, generator, order = torch.arange(729), seeded(seed), random.Random(seed)
+def sudoku(seed: int, inputs: int = 60) -> Puzzle:
+    """Each pair of cells has one weight for equal digits, and one for different ones."""
+    entry = torch.arange(729)
     cell, same = entry // 9, _offsets(entry % 9) == 0
     groups = cell // 9, cell % 9, cell // 27 * 3 + cell % 9 // 3
     together = torch.stack([_offsets(group) == 0 for group in groups]).any(0)
     rules = Rules(together & same & (_offsets(cell) > 0), 9)
-    grids = torch.stack([next(rules.solutions(order=order)) for _ in range(1000 + 2 * inputs)])
-    train, validation, test = grids.split([1000, inputs, inputs])
-    y = train.repeat(16, 1)
-    x = with_clues(y, 9, torch.randint(20, 61, (len(y), 1), generator=generator), generator)
     ties = 2 * (81 * cell[:, None].minimum(cell) + cell[:, None].maximum(cell)) + same
-    tests = {f"{count} clues": with_clues(test, 9, count, generator) for count in (36, 25)}
-    return Puzzle(rules, ties, (x, y), with_clues(validation, 9, 25, generator), tests)
+    return _sampled(rules, ties, range(20, 61), [36, 25], seed, inputs)
+
+
+@functools.cache
+def seating(seed: int, inputs: int = 100) -> Puzzle:
+    """Twelve guests each take a seat at a round table, and a third of the pairs must sit apart."""
+    entry = torch.arange(144)
+    guest, seats = entry // 12, _offsets(entry % 12)
+    feuds = (torch.rand(12, 12, generator=seeded(seed)) < 1 / 3).triu(1)
+    apart = (feuds | feuds.T)[guest[:, None], guest] & ((seats == 1) | (seats == 11))
+    rules = Rules(apart | (seats == 0) & (_offsets(guest) > 0), 12)
+    return _sampled(rules, None, range(1, 9), [3], seed, inputs)
+
+
+@functools.cache
+def dominoes(seed: int, inputs: int = 100) -> Puzzle:
+    """Dominoes tile a 6 x 6 board: each black square joins one of its four white neighbours."""
+    black = torch.tensor([(i, j) for i in range(6) for j in range(6) if (i + j) % 2])
+    white = (black[:, None] + torch.tensor([[0, 1], [1, 0], [0, -1], [-1, 0]])).flatten(0, 1)
+    clash = (white[:, None] == white).all(-1)
+    clash.diagonal().copy_(((white < 0) | (white > 5)).any(-1))
+    return _sampled(Rules(clash, 4), None, range(1, 13), [4], seed, inputs)
 
 
 def planted_graphs(count: int, nodes: int, degree: float, generator: Generator) -> Pairs:

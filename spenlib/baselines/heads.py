@@ -8,8 +8,11 @@ from torch import Generator, Tensor, nn
 
 from spenlib.checks import check_count, check_finite, check_fits, check_inputs, has_values
 from spenlib.energies.regions import Region
-from spenlib.oracle import as_targets, oracle_cost, squared_distance
+from spenlib.oracle import Cost, as_targets, cost_table, oracle_cost, squared_distance
 from spenlib.randomness import perceptron
+
+# A head with an equal share loses so many times K targets in a row with probability exp(-8).
+_PATIENCE = 8
 
 
 class KHeads(nn.Module):
@@ -23,12 +26,14 @@ class KHeads(nn.Module):
         k: The number of heads.
         hidden: The widths of the hidden layers, or one width for two layers.
         centres: Where the heads begin, (K, D). Heads that begin far from the data never win.
-            By default they begin near the middle of the region.
+            By default they begin near the middle of the region, and in training a head that has
+            stopped winning is drawn to the target nearest to it until it wins again.
         region: Where outputs lie. By default it is fitted to the first targets.
         encoder: A module applied to x first. With one, x may be a tuple or a dictionary.
         generator: The source of the initial weights.
     """
 
+    since_win: Tensor
     _checked = False
 
     def __init__(
@@ -51,6 +56,7 @@ class KHeads(nn.Module):
         self.encoder = nn.Identity() if encoder is None else encoder
         self.network = perceptron(*widths, k * y_dim, generator=generator)
         self.region, self._centred = Region.given(region, y_dim), centres is not None
+        self.register_buffer("since_win", torch.zeros(k, dtype=torch.long), persistent=False)
         if centres is None:
             self._last.bias.data.add_(self.region.spread(torch.tensor(0.5)))
             return
@@ -93,10 +99,23 @@ class KHeads(nn.Module):
     ) -> Tensor:
         """Return :func:`oracle_cost`, with any of its keywords."""
         self.fix_region(y)
-        predictions = self._predict(x)
+        predictions, cost = self._predict(x), options.get("cost", squared_distance)
         if not self._checked and self.region.fixed and has_values(y):
-            self.region.check_targets(
-                as_targets(y, predictions), options.get("cost", squared_distance)
-            )
+            self.region.check_targets(as_targets(y, predictions), cost)
             self._checked = True
-        return oracle_cost(predictions, y, **options)
+        loss = oracle_cost(predictions, y, **options)
+        if self._centred or not (self.training and loss.requires_grad):
+            return loss
+        return loss + self._revival(predictions, as_targets(y, predictions), cost)
+
+    def _revival(self, predictions: Tensor, y: Tensor, cost: Cost) -> Tensor:
+        """Return zero, with the gradient that each dead head would get by winning one target."""
+        table = cost_table(predictions.detach(), y, cost).detach().flatten(0, 1)
+        heads = torch.arange(table.shape[1], device=table.device)
+        dead = self.since_win >= _PATIENCE * len(heads)
+        wins = (table.argmin(1, keepdim=True) == heads).any(0)
+        self.since_win.add_(len(table)).masked_fill_(wins, 0)
+        nearest = table.argmin(0)
+        costs = cost(predictions[nearest // y.shape[1], heads], y.flatten(0, 1)[nearest])
+        pull = costs.where(dead & ~wins, 0).sum() / len(table)
+        return pull - pull.detach()

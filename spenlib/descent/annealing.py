@@ -84,7 +84,8 @@ def move(
     """Make one step at temperatures (B, n, 1), with uniform noise (B, n, L)."""
     old, share = walkers.labels, walkers.share
     energies = conditionals(walkers, curvature)
-    sums = ((energies.amin(0) - energies) / temperature).exp().cumsum(0)
+    # The exponential is several times slower where it underflows.
+    sums = ((energies.amin(0) - energies) / temperature).clamp(min=-50).exp().cumsum(0)
     drawn = (sums[:-1] <= noise / share * sums[-1]).sum(0)
     new = drawn.where(noise < share, old)
     slopes = problem.slopes(new)

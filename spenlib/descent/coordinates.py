@@ -169,7 +169,7 @@ def _units(region: Region, domain: Any, like: Tensor) -> Units:
         return None if region.identity or isinstance(domain, Simplex) else region.read(like)
     if region.identity and domain.identity:
         return None
-    middle = domain.standardise(region.from_unit(like.new_full((), 0.5)))
+    middle = domain.standardise(region.place(region.spread(like.new_full((), 0.5))))
     share = region.read(like)[1] / domain.read(like)[1]
     # The sigmoid's slope is a quarter in the middle of the domain, and less elsewhere.
     slope = (middle * (1 - middle)).maximum(share / 4)

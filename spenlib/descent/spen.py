@@ -43,6 +43,8 @@ from spenlib.oracle import Cost, as_targets, cost_table, is_on, oracle_cost, squ
 from spenlib.randomness import seeded
 
 Choose = Callable[[Tensor], Tensor]
+# The default weight of the ranking term. On queens, weights from 4 to 16 do alike.
+_RANKING = 8.0
 
 
 class _Descent(NamedTuple):
@@ -165,7 +167,7 @@ class RandomizedSPEN(nn.Module):
             y: Targets, (B, D) or (B, M, D).
             generator: The source of the starts and of any other noise.
             cost: The cost of one prediction. By default, squared distance within the domain.
-            ranking: The weight of that term. It is 1 in a :class:`Simplex` or with
+            ranking: The weight of that term. It is 8 in a :class:`Simplex` or with
                 :class:`MirrorDescent`, and otherwise 0. Targets that are not corners of the domain
                 are left out of it.
             **options: The training aids of :func:`oracle_cost`.
@@ -181,8 +183,9 @@ class RandomizedSPEN(nn.Module):
         cost = cost or periodic or squared_distance
         self._check_once(descent, None if periodic else y, cost)
         if mirror := isinstance(self.optimizer, MirrorDescent):
-            self._label_domain("MirrorDescent").check_targets(y)
-        ranking = float(mirror or isinstance(self.domain, Simplex)) if ranking is None else ranking
+            self._label_domain("MirrorDescent").check_labels(y)
+        if ranking is None:
+            ranking = _RANKING if mirror or isinstance(self.domain, Simplex) else 0.0
         check_number("ranking", ranking, 0)
         if is_on(ranking) and self.training:
             domain, ends = self._label_domain("ranking"), self._ends(descent, generator)

@@ -124,7 +124,7 @@ class LearnedStarts(Starts):
     ) -> None:
         super().__init__(k, dim, region=region)
         unit = StratifiedStarts(k, dim)(torch.empty(1), generator=generator)[0]
-        self.points = nn.Parameter(self.region.spread(unit))
+        self.points = nn.Parameter(self.region.starts_at(unit))
         self.weight = None
         if x_dim is not None:
             self.weight = nn.Parameter(torch.zeros(k, dim, check_count("x_dim", x_dim)))
@@ -132,7 +132,7 @@ class LearnedStarts(Starts):
     def fix_region(self, region: Region) -> None:
         """Also spread the points, which are still in the unit cube, over that region."""
         super().fix_region(region)
-        self.points.data.copy_(region.spread(self.points.detach()))
+        self.points.data.copy_(self.region.starts_at(self.points.detach()))
 
     def forward(self, x: Tensor, *, generator: Generator | None = None) -> Tensor:
         """Return the starts, (B, K, D)."""

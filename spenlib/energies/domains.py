@@ -90,7 +90,7 @@ class Box(Region):
         """Split a slope (..., D) into the rise toward `low` and `high`, up to a constant."""
         return torch.stack([torch.zeros_like(slope), slope * self.read(slope)[1]], -1)
 
-    def check_targets(self, y: Tensor) -> None:
+    def check_labels(self, y: Tensor) -> None:
         """Refuse targets outside the box."""
         check_items(~self.holds(y), "y must lie in the domain, from low to high, but does not")
 
@@ -125,7 +125,7 @@ class Simplex(nn.Module):
         """Lift weights to where the softmax still has a slope."""
         return y.clamp(min=_MARGIN)
 
-    def check_targets(self, y: Tensor) -> None:
+    def check_labels(self, y: Tensor) -> None:
         """Refuse targets whose labels are neither one-hot nor probabilities."""
         weights = widen(self.by_class(y))
         # The sum may be off by the rounding of half precision.

@@ -8,8 +8,9 @@ from torch.nn import functional
 
 from spenlib.checks import check_choice, check_count, check_fits, check_positive
 from spenlib.energies.landscape import BuiltInEnergy, Landscape, apply_layer
+from spenlib.energies.local import LocalTerm
 from spenlib.energies.products import product
-from spenlib.energies.regions import Region
+from spenlib.energies.regions import MANY_AXES, Region
 from spenlib.randomness import layer, normal, uniform
 
 # Each activation, and its derivative, which overwrites its argument where it may: on large
@@ -18,24 +19,35 @@ _ACTIVATIONS: dict[str, tuple[Callable[[Tensor], Tensor], Callable[[Tensor], Ten
     "softplus": (functional.softplus, lambda v: v.sigmoid() if v.requires_grad else v.sigmoid_()),
     "relu": (torch.relu, lambda v: v.detach().gt_(0)),
 }
+_LOCAL = 128
 
 
 class _TwoLayerEnergy(BuiltInEnergy):
-    """Two hidden layers over y. Subclasses say how the first layer depends on x."""
+    """Two hidden layers over y. Subclasses say how the first layer depends on x.
+
+    Attributes:
+        features: The size of what the first layer sees of x.
+    """
 
     def __init__(
         self,
-        x_size: int,
+        x_dim: int,
         y_dim: int,
         hidden: int,
         activation: str,
+        local: int | None,
         region: Region | None,
         generator: Generator | None,
     ) -> None:
         super().__init__(y_dim, region)
         self.hidden = check_count("hidden", hidden)
         self.activation = check_choice("activation", activation, _ACTIVATIONS)
-        check_fits("the energy's weights", 4 * hidden * (hidden + x_size + y_dim))
+        local = check_count("local", _LOCAL * (y_dim > MANY_AXES) if local is None else local, 0)
+        self.features = local or x_dim
+        size = hidden * (hidden + self.features + y_dim) + local * (x_dim + y_dim)
+        check_fits("the energy's weights", 4 * size)
+        middle = float(self.region.spread(torch.tensor(0.5)))
+        self.local = LocalTerm(x_dim, local, y_dim, middle, generator) if local else None
         self.second = layer(nn.Linear, hidden, hidden, generator=generator)
         self.output = layer(nn.Linear, hidden, 1, bias=False, generator=generator)
 
@@ -45,7 +57,19 @@ class _TwoLayerEnergy(BuiltInEnergy):
         directions = functional.normalize(normal((self.hidden, self.y_dim), like, generator))
         weight = check_positive("sharpness", sharpness) * directions
         kinks = self.region.spread(uniform(weight.shape, like, generator))
+        kinks = kinks if self.local is None else kinks - self.local.middle
         return torch.cat([weight.T, -(weight * kinks).sum(-1)[None]])
+
+    def _first_layer(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the first layer's weights and its bias."""
+        raise NotImplementedError
+
+    def standard(self, x: Tensor) -> Landscape:
+        """Compute the first layer, and the centre of any local term."""
+        if self.local is None:
+            return self._landscape(*self._first_layer(x))
+        features = self.local.features(x)
+        return self.local.added_to(self._landscape(*self._first_layer(features)), features)
 
     def _landscape(self, weight: Tensor, bias: Tensor) -> Landscape:
         """Build the landscape from the first layer's weights, (B, D, H) or (D, H), and its bias."""
@@ -87,6 +111,9 @@ class MLPEnergy(_TwoLayerEnergy):
         activation: g: ``"softplus"``, or ``"relu"``, which suits likelihood training only.
         sharpness: The initial slope of each first-layer unit across `region`. Curvature grows with
             its square, so a sharper energy needs smaller initial descent steps.
+        local: The hidden width of a perceptron μ(x), which adds the term ½|y - μ(x)|² and whose
+            hidden layer takes the place of x above. Without it the energy can push y along only
+            `hidden` directions. By default it is 128 if `y_dim` is over 16, and otherwise 0.
         region: Where outputs lie, and so where the units' kinks start. See
             :class:`RandomizedSPEN` for the default.
         generator: The source of the initial weights.
@@ -100,23 +127,24 @@ class MLPEnergy(_TwoLayerEnergy):
         *,
         activation: str = "softplus",
         sharpness: float = 8.0,
+        local: int | None = None,
         region: Region | None = None,
         generator: Generator | None = None,
     ) -> None:
-        super().__init__(
-            check_count("x_dim", x_dim, 0), y_dim, hidden, activation, region, generator
-        )
+        x_dim = check_count("x_dim", x_dim, 0)
+        super().__init__(x_dim, y_dim, hidden, activation, local, region, generator)
         self.first = nn.Parameter(self._initial_first_layer(sharpness, generator))
         self.inputs = (
-            layer(nn.Linear, x_dim, hidden, bias=False, generator=generator) if x_dim else None
+            layer(nn.Linear, self.features, hidden, bias=False, generator=generator)
+            if x_dim
+            else None
         )
 
-    def standard(self, x: Tensor) -> Landscape:
-        """Compute the first layer's bias."""
+    def _first_layer(self, features: Tensor) -> tuple[Tensor, Tensor]:
         weight, bias = self.first.split(self.y_dim)
         if self.inputs is not None:
-            bias = bias + apply_layer(self.inputs, x)[:, None]
-        return self._landscape(weight, bias)
+            bias = bias + apply_layer(self.inputs, features)[:, None]
+        return weight, bias
 
 
 class HyperEnergy(_TwoLayerEnergy):
@@ -135,18 +163,22 @@ class HyperEnergy(_TwoLayerEnergy):
         *,
         activation: str = "softplus",
         sharpness: float = 8.0,
+        local: int | None = None,
         region: Region | None = None,
         generator: Generator | None = None,
     ) -> None:
-        x_size = check_count("x_dim", x_dim) * (check_count("y_dim", y_dim) + 1)
-        super().__init__(x_size, y_dim, hidden, activation, region, generator)
-        self.hyper = layer(nn.Linear, x_dim, (y_dim + 1) * hidden, generator=generator)
+        x_dim = check_count("x_dim", x_dim)
+        super().__init__(x_dim, y_dim, hidden, activation, local, region, generator)
+        check_fits("the energy's weights", 4 * self.features * (y_dim + 1) * hidden)
+        self.hyper = layer(nn.Linear, self.features, (y_dim + 1) * hidden, generator=generator)
         with torch.no_grad():
             self.hyper.weight.mul_(0.1)
             self.hyper.bias.copy_(self._initial_first_layer(sharpness, generator).flatten())
 
-    def standard(self, x: Tensor) -> Landscape:
-        """Compute the first layer's weights and bias."""
-        first = apply_layer(self.hyper, x).view(x.shape[0], self.y_dim + 1, self.hidden)
+    def _first_layer(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        if self.local is not None:
+            # A weight is a sum over the features, so one update would move it too far.
+            features = features / self.features**0.5
+        first = apply_layer(self.hyper, features).unflatten(1, (self.y_dim + 1, self.hidden))
         weight, bias = first.split(self.y_dim, 1)
-        return self._landscape(weight.contiguous(), bias.contiguous())
+        return weight.contiguous(), bias.contiguous()

@@ -18,6 +18,9 @@ _TAIL = 0.01
 # These two decide only when to warn. From 8 normal targets, a standard deviation is known to about
 # a quarter of itself. Adam's usual step of 0.01 is too coarse for targets within that share.
 _FEWEST_TARGETS, _FINEST = 8, 0.01
+# Among more axes than this, nearly all of a box is far from every target. The draws then keep to
+# so many principal axes, which is enough for 256 stratified starts. The book has the comparison.
+MANY_AXES, _PRINCIPAL = 16, 8
 _ADVICE = "Build the model with a `region`, such as Box(low, high), that suits its predictions."
 
 
@@ -28,13 +31,16 @@ class Region(nn.Module):
 
     Attributes:
         exact: The shift and the scale, in double precision on the CPU.
-        identity: Whether they are 0 and 1, so that there is nothing to compute.
-        fitted: Whether they have just been fitted to targets.
-        by_user: Whether they were given to the part that holds them.
+        principal: For a box fitted to many axes, the directions along which starts are drawn,
+            (8, D) in standard units. Otherwise None.
+        identity: Whether the shift and the scale are 0 and 1, so that there is nothing to compute.
+        fitted: Whether it has just been fitted to targets.
+        by_user: Whether it was given to the part that holds them.
         packed: All of the state, as a buffer that follows the model to its device.
     """
 
     packed: Tensor
+    principal: Tensor | None = None
     fitted = by_user = False
 
     def __init__(
@@ -63,7 +69,8 @@ class Region(nn.Module):
     def with_room_for(self, dim: int) -> "Region":
         """Give a waiting region's buffer its final shape, which an average of the weights needs."""
         if not self.fixed:
-            self.packed = self.packed[..., :1].repeat(1, 1, dim)
+            rows = 4 + _PRINCIPAL * (dim > MANY_AXES)
+            self.packed = _padded(self.packed[:, :4, :1], rows).repeat(1, 1, dim)
         return self
 
     @staticmethod
@@ -79,7 +86,10 @@ class Region(nn.Module):
         std, mean = (part.double() for part in torch.std_mean(rows, 0, correction=0))
         width = 4 * std * (std > torch.finfo(rows.dtype).eps * mean.abs())
         width = width.where(width > 0, width.max() or 1.0)
-        return Region(mean - width / 2, width)
+        region = Region(mean - width / 2, width)
+        if rows.shape[1] > MANY_AXES and std.any():
+            region.principal = 4 * _principal_axes(rows) / width
+        return region
 
     @staticmethod
     def fit(y: Tensor | None, dim: int | None) -> "Region":
@@ -125,17 +135,18 @@ class Region(nn.Module):
     def assign(self, other: "Region", *, fixed: bool) -> None:
         """Become the same region as `other`."""
         self.exact, self.identity, self.gaussian = other.exact, other.identity, other.gaussian
-        self._fixed, self.fitted = fixed, other.fitted
+        self._fixed, self.fitted, self.principal = fixed, other.fitted, other.principal
         with torch.inference_mode(False):
             state = self._pack(fixed).to(self.packed)
-            self.packed = torch.broadcast_tensors(state, self.packed)[0].contiguous()
+            state = _padded(state, self.packed.shape[1])
+            self.packed = torch.broadcast_tensors(state, self.packed[:, :1])[0].contiguous()
 
     def read(self, like: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Return the shift and the scale, typed like `like`, or else in float64 on the CPU."""
         if like is None or like.is_cpu:
             both = self.exact.to(dtype=None if like is None else like.dtype)
         else:
-            both = self.packed.to(like).sum(0)
+            both = self.packed[:, :2, : self.exact[0].numel()].to(like).sum(0)
         return both[0], both[1]
 
     def place(self, standard: Tensor) -> Tensor:
@@ -159,13 +170,20 @@ class Region(nn.Module):
         margin = torch.finfo(unit.dtype).eps
         return 2**0.5 * torch.erfinv(2 * unit.clamp(margin, 1 - margin) - 1)
 
+    def starts_at(self, unit: Tensor) -> Tensor:
+        """Like :meth:`spread`, but with any principal axes in place of the cube's first ones."""
+        if self.principal is None:
+            return self.spread(unit)
+        axes = self.packed[0, 4:].to(unit)
+        return 0.5 + (unit[..., : len(axes)] - 0.5) @ axes
+
     def from_unit(self, unit: Tensor) -> Tensor:
-        """Turn uniform points of the unit cube into draws from the region, in the user's units."""
-        return self.place(self.spread(unit))
+        """Turn uniform points of the unit cube into starts, in the user's units."""
+        return self.place(self.starts_at(unit))
 
     def corners(self) -> Tensor:
-        """Return the least and the greatest possible draw, (2, D or 1), on the CPU."""
-        return self.from_unit(torch.arange(2, dtype=torch.float64, device="cpu")[:, None])
+        """Return the region's least and greatest point, (2, D or 1), on the CPU."""
+        return self.place(self.spread(torch.arange(2, dtype=torch.float64, device="cpu")[:, None]))
 
     def check_dim(self, dim: int) -> None:
         """Refuse outputs of a size that this region does not describe."""
@@ -191,19 +209,37 @@ class Region(nn.Module):
             )
 
     def get_extra_state(self) -> Tensor:
-        """Put the shift, the scale and both flags in the state dict."""
+        """Put the shift, the scale, both flags and any principal axes in the state dict."""
         return self._pack(self.fixed)
 
     def _pack(self, fixed: bool) -> Tensor:
         """Return each number as a float32 and its remainder, since some devices have no float64."""
         flags = [torch.full_like(self.exact[0], flag) for flag in (fixed, self.gaussian)]
         numbers = torch.stack([*self.exact, *flags]).view(4, -1)
+        numbers = numbers if self.principal is None else torch.cat([numbers, self.principal])
         return torch.stack([numbers.float(), (numbers - numbers.float()).float()])
 
     def set_extra_state(self, state: Tensor) -> None:
         """Take them from a state dict."""
-        shift, scale, fixed, gaussian = state.cpu().double().sum(0)
-        self.assign(Region(shift, scale, gaussian=bool(gaussian.all())), fixed=bool(fixed.all()))
+        (shift, scale, fixed, gaussian), principal = state.cpu().double().sum(0).tensor_split([4])
+        region = Region(shift, scale, gaussian=bool(gaussian.all()))
+        region.principal = principal if principal.any() else None
+        self.assign(region, fixed=bool(fixed.all()))
+
+
+def _padded(table: Tensor, rows: int) -> Tensor:
+    """Add rows of zeros to (..., R, D) until it has at least so many."""
+    return nn.functional.pad(table, (0, 0, 0, max(0, rows - table.shape[-2])))
+
+
+def _principal_axes(rows: Tensor) -> Tensor:
+    """Return the leading axes of points (N, D), each as long as its standard deviation."""
+    from sklearn.decomposition import PCA  # It is slow to import, and seldom needed.
+
+    centred = (rows - rows.mean(0)).numpy()
+    pca = PCA(min(_PRINCIPAL, len(rows)), random_state=0).fit(centred)
+    axes = pca.components_ * pca.explained_variance_[:, None] ** 0.5
+    return _padded(torch.from_numpy(axes).double(), _PRINCIPAL)
 
 
 def _warn(problem: str) -> None:
