@@ -24,6 +24,7 @@ parts:
       - file: notebooks/multilabel
       - file: notebooks/taggers_and_routes
       - file: notebooks/diverse_discrete
+      - file: notebooks/rules
       - file: notebooks/large_study
       - file: notebooks/own_data
       - file: notebooks/tables_study

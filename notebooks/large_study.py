@@ -30,9 +30,7 @@ both = [ps.UNSEEN, ps.SUDOKU]
 candidates = [
     *grid(task=both, method=energies, learning_rate=rates, **tune),
     *grid(task=ps.UNSEEN, method=ablations, learning_rate=rates, **tune),
-    *grid(
-        task=both, method=networks, learning_rate=[0.001, 0.003, 0.01], **tune
-    ),
+    *grid(task=both, method=networks, learning_rate=rates, **tune),
 ]
 tuned = tuning.tune(
     chapter,
@@ -62,6 +60,13 @@ if not study:
         for one in settings
         if (one["task"], one["method"]) == (ps.EIGHT, ps.TIED)
     ]
+# Untied weights learn no Sudoku, and a few slow searches are enough to show it.
+settings = [
+    one | {"inputs": 20}
+    if (one["task"], one["method"]) == (ps.SUDOKU, ps.UNTIED)
+    else one
+    for one in settings
+]
 runs = [run for one in settings for run in grid(**one, seed=chapter.seeds)]
 live = chapter.run("puzzles", ps.trial, runs)
 graphs = grid(seed=chapter.seeds) if study else []

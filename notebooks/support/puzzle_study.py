@@ -101,7 +101,7 @@ def _ways(task: str, method: str, rate: float, puzzle: Puzzle, g: Generator, dev
         return None, {"backtracking": functools.partial(_solve, puzzle)}
     if method == HEADS:
         heads = sl.KHeads(dim, dim, ANSWERS, WIDTH, region=sl.Box(), generator=g)
-        _fit(heads, puzzle, g, device, steps=1500 if task == SUDOKU else 2500, **options)
+        _fit(heads, puzzle, g, device, steps=700 if task == SUDOKU else 2500, **options)
         return heads, {"20 heads": functools.partial(rounded_heads, heads, classes)}
     if method == NETWORK:
         network = Autoregressive(dim, classes, WIDTH, g)

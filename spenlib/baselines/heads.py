@@ -11,8 +11,9 @@ from spenlib.energies.regions import Region
 from spenlib.oracle import Cost, as_targets, cost_table, oracle_cost, squared_distance
 from spenlib.randomness import perceptron
 
-# A head with an equal share loses so many times K targets in a row with probability exp(-8).
-_PATIENCE = 8
+# A head is dead once it has lost so many times K targets in a row. One that serves a rare outcome,
+# with a fiftieth of an equal share, does that with a probability under 1%.
+_PATIENCE = 256
 
 
 class KHeads(nn.Module):
@@ -27,7 +28,7 @@ class KHeads(nn.Module):
         hidden: The widths of the hidden layers, or one width for two layers.
         centres: Where the heads begin, (K, D). Heads that begin far from the data never win.
             By default they begin near the middle of the region, and in training a head that has
-            stopped winning is drawn to the target nearest to it until it wins again.
+            stopped winning is drawn to the targets nearest to it until it wins again.
         region: Where outputs lie. By default it is fitted to the first targets.
         encoder: A module applied to x first. With one, x may be a tuple or a dictionary.
         generator: The source of the initial weights.
@@ -109,13 +110,17 @@ class KHeads(nn.Module):
         return loss + self._revival(predictions, as_targets(y, predictions), cost)
 
     def _revival(self, predictions: Tensor, y: Tensor, cost: Cost) -> Tensor:
-        """Return zero, with the gradient that each dead head would get by winning one target."""
+        """Return zero, with the gradient that dead heads would get by winning an equal share."""
         table = cost_table(predictions.detach(), y, cost).detach().flatten(0, 1)
-        heads = torch.arange(table.shape[1], device=table.device)
+        heads, share = (
+            torch.arange(table.shape[1], device=table.device),
+            -(-len(table) // table.shape[1]),
+        )
         dead = self.since_win >= _PATIENCE * len(heads)
-        wins = (table.argmin(1, keepdim=True) == heads).any(0)
-        self.since_win.add_(len(table)).masked_fill_(wins, 0)
-        nearest = table.argmin(0)
+        wins = (table.argmin(1, keepdim=True) == heads).sum(0)
+        # One win keeps a head alive. A dead one needs half of its share, or it would die again.
+        self.since_win.add_(len(table)).masked_fill_(wins > dead * (share // 2), 0)
+        nearest = table.topk(share, 0, largest=False).indices
         costs = cost(predictions[nearest // y.shape[1], heads], y.flatten(0, 1)[nearest])
-        pull = costs.where(dead & ~wins, 0).sum() / len(table)
+        pull = costs.where(dead, 0).sum() / len(table)
         return pull - pull.detach()

@@ -1,4 +1,4 @@
-"""Simulated annealing on labels (Kirkpatrick et al., 1983), steered by an energy's gradient.
+"""Simulated annealing on labels, steered by an energy's gradient.
 
 Each of n walkers for each input holds L labels, as integers (B, n, L). At every step it redraws
 some of them at once, each from its distribution given the others.

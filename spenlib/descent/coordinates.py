@@ -146,7 +146,7 @@ def _step_units(model: Any, standard: Coordinates, landscape: Landscape, like: T
 def _landscape(model: Any, region: Region | None, x: Tensor, start: Tensor) -> Landscape:
     """Return the energy's landscape, as it will be once every part has the model's region."""
     waiting = [one for one in model.energy_regions() if not one.fixed]
-    if region is None or not waiting:
+    if region is None or region.identity or not waiting:
         return landscape_of(model.energy, x, start)
 
     @contextlib.contextmanager

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Generator, Tensor
+from torch.nn.functional import pad
 from tqdm import tqdm
 
 from spenlib.checks import check_count, check_fits, check_items
@@ -64,8 +65,7 @@ def search(
     found = []
     with tqdm(total=total, desc="searching", disable=not progress, leave=False) as bar:
         for piece in pieces:
-            blank = domain.labels(like).expand(len(piece), k, -1)
-            best = blank, like.new_full((len(piece), k), torch.inf)
+            best: list[Answers] = []
             for _ in range(rounds):
                 start = domain.box.from_unit(uniform((len(piece), walkers, dim), like, generator))
                 ends, landscape = descend(piece, start)
@@ -77,9 +77,11 @@ def search(
                         energies = problem.energy(labels).nan_to_num(
                             -torch.inf, torch.inf, -torch.inf
                         )
-                        best = best_distinct([best, (labels, energies)], k)
+                        best = [best_distinct([*best, (labels, energies)], k)]
                     bar.update()
-            found.append(best)
+            found += best
     labels, energies = (torch.cat(parts) for parts in zip(*found, strict=True))
     check_items(energies.isneginf(), "the energy of an answer is NaN or -inf")
-    return domain.corner(labels, like).where(energies.isfinite()[..., None], 0), energies
+    answers = domain.corner(labels, like).where(energies.isfinite()[..., None], 0)
+    missing = k - energies.shape[1]
+    return pad(answers, (0, 0, 0, missing)), pad(energies, (0, missing), value=torch.inf)

@@ -1,4 +1,4 @@
-"""The local term of an energy over many axes, as in the SPEN of Belanger and McCallum (2016)."""
+"""The local term of an energy over many axes: a bowl around one guess for each input."""
 
 from torch import Generator, Tensor, nn
 from torch.nn import functional

@@ -2,10 +2,11 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from spenlib.checks import check_fits
+from spenlib.checks import check_count, check_fits
 from spenlib.energies.landscape import BuiltInEnergy, Landscape, check_suits
 from spenlib.energies.products import product
 
@@ -28,16 +29,16 @@ class PairwiseEnergy(BuiltInEnergy):
     ties: Tensor | None
 
     def __init__(self, dim: int, ties: Any = None) -> None:
+        check_fits(f"the weights of dim={dim}", 4 * check_count("dim", dim) ** 2)
         super().__init__(dim, None)
-        check_fits(f"the weights of dim={dim}", 4 * dim * dim)
         shape: tuple[int, ...] = (dim, dim)
         if ties is not None:
-            ties = torch.as_tensor(ties, device="cpu")
-            if ties.is_floating_point() or ties.is_complex():
+            ties = np.asarray(ties.cpu() if isinstance(ties, Tensor) else ties)
+            if ties.dtype.kind not in "iub":
                 raise TypeError(f"ties must hold integers, got {ties.dtype}")
             if ties.shape != shape:
-                raise ValueError(f"ties must have shape {shape}, got {tuple(ties.shape)}")
-            numbers, ties = ties.unique(return_inverse=True)
+                raise ValueError(f"ties must have shape {shape}, got {ties.shape}")
+            numbers, ties = torch.tensor(ties.astype(np.int64)).unique(return_inverse=True)
             shape = numbers.shape
         self.register_buffer("ties", ties)
         self.weight = nn.Parameter(torch.zeros(shape))

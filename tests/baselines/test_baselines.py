@@ -67,3 +67,20 @@ def test_relaxations_have_the_gradient_of_finite_differences(sigma, g):
     assert torch.autograd.gradcheck(
         relax, torch.randn(1, 3, 3, generator=g).double().requires_grad_()
     )
+
+
+def test_no_head_is_left_that_never_wins(g):
+    # One head learns the trend first, and would then win every target for good.
+    x = torch.randn(1000, 5, generator=g)
+    y = x @ torch.randn(5, 30, generator=g) + 0.1 * torch.randn(1000, 30, generator=g)
+    model = sl.KHeads(5, 30, 8, generator=g)
+    sl.train(model, (x, y), steps=500, generator=g, progress=False)
+    assert (sl.win_shares(model(x), y) > 0).all()
+    torch.testing.assert_close(model.train().loss(x, y), sl.oracle_cost(model(x), y))
+
+
+def test_a_head_keeps_a_rare_outcome(g):
+    y = torch.randn(4000, 1, generator=g) + 30 * (torch.arange(4000) % 100 == 0)[:, None]
+    model = sl.KHeads(1, 1, 3, 8, generator=g)
+    sl.train(model, (0 * y, y), steps=400, generator=g, progress=False)
+    assert model(torch.zeros(1, 1)).max().item() == pytest.approx(30, abs=1)

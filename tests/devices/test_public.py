@@ -87,6 +87,23 @@ def spen(change, device, g):
     return weights, found, chosen, rounded, model(x, generator=g, trajectory=True)
 
 
+@case(simplex=lambda: sl.Simplex(3), box=lambda: sl.Box(-1, 1))
+def labels(make, device, g):
+    domain, (x,) = make().to(device), data(device, (6, 6))
+    energy = sl.PairwiseEnergy(6, torch.arange(36).view(6, 6) % 11)
+    model = sl.RandomizedSPEN(energy, sl.UniformStarts(3, 6), sl.MirrorDescent(2), domain=domain)
+    weights = fit(model.to(device), (x, domain.round(domain.box.place(x))), g)
+    return weights, model.search(x, 2, starts=32, steps=15, generator=g, progress=False)
+
+
+@case()
+def many_axes(device, g):
+    x, y = data(device, (12, 3), (12, 20))
+    model = sl.RandomizedSPEN(sl.HyperEnergy(3, 20, 4, generator=g), sl.StratifiedStarts(4, 20))
+    fit(model.to(device), (x, y), g)
+    return model(x, generator=g)
+
+
 @case()
 def line_search(device, g):
     model = sl.RandomizedSPEN(bowl, sl.UniformStarts(3, 2), sl.LineSearch(3)).to(device).eval()

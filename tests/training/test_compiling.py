@@ -61,7 +61,14 @@ def own_optimizer():
     )
 
 
+def labelling():
+    energy, domain = sl.PairwiseEnergy(4, torch.arange(16).view(4, 4) // 2), sl.Simplex(2)
+    model = sl.RandomizedSPEN(energy, sl.UniformStarts(3, 4), sl.MirrorDescent(2), domain=domain)
+    return model, (X[:, :4], domain.round(X[:, 1:])), {}
+
+
 SETUPS = {
+    "labels, with ranking": labelling,
     "built-in, winners only": lambda: end_to_end(hyper(), k=6),
     "own, with noise": lambda: end_to_end(Own(), sl.Langevin),
     "likelihood, own": lambda: likelihood(Own()),
@@ -99,6 +106,18 @@ def test_compiling_on_a_gpu_draws_what_eager_training_draws(source, gpu):
         return torch.tensor(history.loss), torch.rand(3, device=gpu)
 
     torch.testing.assert_close(run(True), run(False), atol=1e-4, rtol=1e-3)
+
+
+@needs_compiler
+def test_a_compiled_search_gives_the_eager_answers(device):
+    model, (x, _), _ = labelling()
+    model.energy.weight.data.normal_(generator=seeded(0))
+
+    def search(compile):
+        options = {"starts": 4, "steps": 30, "generator": seeded(0), "progress": False}
+        return model.to(device).search(x.to(device), 3, compile=compile, **options)
+
+    torch.testing.assert_close(search(True), search(False))
 
 
 @needs_compiler
