@@ -128,7 +128,7 @@ def main() -> int:
     sys.path.insert(0, str(ROOT))
     from tools.arguments import parse
 
-    install("dev,bench" if parse().command == "bench" else "dev")
+    install("dev,bench" if parse().command in ("bench", "gpu") else "dev")
     command = [str(PYTHON), "-m", "tools", *sys.argv[1:]]
     path = os.pathsep.join([str(PYTHON.parent), os.environ.get("PATH", "")])
     child = subprocess.Popen(command, env=os.environ | {"PATH": path, "PYTHONPATH": str(ROOT)})

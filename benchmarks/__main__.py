@@ -21,6 +21,7 @@ from benchmarks import (
     paths,
     routes,
     scaling,
+    search,
     shortcuts,
     structures,
     taggers,
@@ -98,6 +99,11 @@ CASES: dict[str, tuple[Callable[..., harness.Case], str, dict[str, tuple[Any, ..
             "other small": (12, 20, 6),
             "other large": (64, 60, 13),
         },
+    ),
+    "search": (
+        search.case,
+        "{} Sudokus, {} starts, {} steps",
+        {"default": (2, 128, 200), "other": (8, 32, 300)},
     ),
     "k_best_chains": (
         k_best.chains,

@@ -69,7 +69,7 @@ def case(
 
     def check() -> None:
         data = x[:batch], y[:batch]
-        start = torch.rand(batch, k, Y_DIM, generator=seeded(1))
+        start = torch.rand(len(data[0]), k, Y_DIM, generator=seeded(1))
         value, gradient = in_jax.value_and_grad(
             *(part.numpy(force=True) for part in (*data, start))
         )

@@ -36,8 +36,8 @@ def seconds(work: Work, repeats: int = 1) -> float:
     start = time.perf_counter()
     for _ in range(repeats):
         work()
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
+    if torch.accelerator.is_available():
+        torch.accelerator.synchronize()
     return (time.perf_counter() - start) / repeats
 
 

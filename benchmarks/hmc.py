@@ -77,7 +77,9 @@ def case(kind: str, batch: int, k: int, width: int, device: str = "cpu") -> Case
             np.testing.assert_allclose(found, expected, atol=1e-4)
         # The peers do not adapt. At their step size, the chains must end at the same mean energy.
         ends = [ours(False, 0), ours(True, 0), *(peer() for peer in peers.values())]
-        levels = [plain(first, torch.from_dlpack(end).view(start.shape)).cpu() for end in ends]
+        levels = [
+            plain(first, torch.from_dlpack(end).to(start).view(start.shape)).cpu() for end in ends
+        ]
         for level in levels[1:]:
             gap = level - levels[0]
             np.testing.assert_array_less(gap.mean().abs(), 5 * gap.std() / gap.numel() ** 0.5)

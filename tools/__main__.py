@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import nbformat
+import torch
 
 from notebooks.support.parameters import ROOT
 from notebooks.support.records import RECORDED
@@ -94,11 +95,31 @@ def bench(arguments: argparse.Namespace) -> None:
         _publish(_written_since(start), RECORDED)
 
 
+def gpu(arguments: argparse.Namespace) -> None:
+    """Run the tests that need a GPU, and then its benchmarks."""
+    if not torch.accelerator.is_available():
+        raise ValueError(
+            f"PyTorch {torch.__version__} finds no GPU. The book's page on rerunning says how to "
+            "install a CUDA build."
+        )
+    start = time.time()
+    _module("pytest", "-q", "-m", "gpu", "-n", "auto", "--maxprocesses", "4", OMP_NUM_THREADS="1")
+    _module("benchmarks.gpu", str(RUNS / "results"))
+    if arguments.publish:
+        _publish(_written_since(start), RECORDED)
+
+
 def main() -> None:
     """Run the command, and turn an expected failure into one message."""
     arguments = parse()
     os.environ["JUPYTER_PREFER_ENV_PATH"] = "1"
-    commands = {"reproduce": reproduce, "test": test, "book": build_book, "bench": bench}
+    commands = {
+        "reproduce": reproduce,
+        "test": test,
+        "book": build_book,
+        "bench": bench,
+        "gpu": gpu,
+    }
     try:
         commands[arguments.command](arguments)
     except (ValueError, OSError) as error:

@@ -34,4 +34,6 @@ def parse(words: Sequence[str] | None = None) -> argparse.Namespace:
     bench = commands.add_parser("bench", help="time the library beside its peers")
     bench.add_argument("groups", nargs="*", help="names such as hmc; all by default")
     bench.add_argument("--publish", action="store_true", help="replace the recorded results")
+    gpu = commands.add_parser("gpu", help="test and time the library on this machine's GPU")
+    gpu.add_argument("--publish", action="store_true", help="replace the recorded results")
     return parser.parse_args(words)
