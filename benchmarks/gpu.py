@@ -6,6 +6,7 @@ import time
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import jax
 import pandas as pd
@@ -14,7 +15,7 @@ import torch
 from benchmarks import end_to_end, harness, hmc, search
 from notebooks.support import records
 
-CASES = {
+CASES: dict[str, tuple[Any, ...]] = {
     "training, batch 32, K 8, width 32": (end_to_end.case, "softplus", 32, 8, 32, 10, 25, 300),
     "training, batch 4096, K 8, width 128": (end_to_end.case, "softplus", 4096, 8, 128, 10, 25, 30),
     "HMC, 32 × 8 chains, width 32": (hmc.case, "relu", 32, 8, 32),
@@ -26,7 +27,7 @@ CASES = {
 def rows(device: str) -> Iterator[dict[str, object]]:
     """Yield our rows beside each peer that can use the GPU."""
     for shape, (build, *arguments) in CASES.items():
-        ours, peers, check = build(*arguments, device=device)  # type: ignore[operator]
+        ours, peers, check = build(*arguments, device=device)
         first_calls = {name: harness.seconds(work) for name, work in (ours | peers).items()}
         check()
         if jax.default_backend() == "cpu":

@@ -61,9 +61,9 @@ class Coordinates(NamedTuple):
     def pull_back(self, landscape: Landscape, like: Tensor) -> Landscape:
         """Return `landscape` as a function of these coordinates."""
         if self.mirror and isinstance(self.domain, Box | Simplex):
-            box = self.domain.box
+            box, constrain = self.domain.box, self.domain.constrain
             inner = landscape if box.identity else landscape.after(*box.read(like))
-            landscape = inner.at(lambda logits: box.standardise(self.domain.constrain(logits)))
+            landscape = inner.at(lambda logits: box.standardise(constrain(logits)))
         elif self.domain is not None:
             landscape = self.domain.pull_back(landscape, like)
         return landscape if self.units is None else landscape.after(*self.units)

@@ -68,6 +68,10 @@ class RandomizedSPEN(nn.Module):
     training begins, every part that has no region takes that one for good. So does a built-in
     energy inside a module of your own. Until then, no part is changed.
 
+    With over 16 axes, nearly all of a box is far from every target. A fitted region then draws its
+    starts along the targets' eight leading principal axes. A given region or a domain does not, so
+    for many continuous axes give neither, and clamp the predictions if they have limits.
+
     Training begins in :func:`train`, at the first :meth:`loss` or :meth:`select` with gradients
     on, or when a prediction is first back-propagated. The last two show no targets, so a model
     with no region then keeps the unit box.

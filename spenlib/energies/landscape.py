@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from spenlib.checks import autocasting, check_count, check_positive, check_tensor
+from spenlib.energies.products import LARGE, large_product
 from spenlib.energies.regions import Region
 
 Energy = Callable[[Tensor, Tensor], Tensor]
@@ -200,3 +201,10 @@ def apply_layer(linear: nn.Linear, x: Tensor) -> Tensor:
     """Apply an energy's layer to inputs, naming any mismatch."""
     check_suits(x, linear.in_features, linear.weight)
     return functional.linear(x, linear.weight, linear.bias)
+
+
+def product(rows: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Return ``rows @ matrix + bias``."""
+    if isinstance(count := rows.shape[0], int) and count * matrix.numel() >= LARGE:
+        return large_product(rows, matrix, bias)
+    return rows.mm(matrix) if bias is None else bias.addmm(rows, matrix)

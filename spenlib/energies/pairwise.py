@@ -7,8 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from spenlib.checks import check_count, check_fits
-from spenlib.energies.landscape import BuiltInEnergy, Landscape, check_suits
-from spenlib.energies.products import product
+from spenlib.energies.landscape import BuiltInEnergy, Landscape, check_suits, product
 
 
 class PairwiseEnergy(BuiltInEnergy):
@@ -46,7 +45,7 @@ class PairwiseEnergy(BuiltInEnergy):
 
     def matrix(self) -> Tensor:
         """Return W, (D, D)."""
-        weight = self.weight
+        weight: Tensor = self.weight
         if self.ties is not None:
             weight = weight.index_select(0, self.ties.flatten()).view_as(self.ties)
         return (weight + weight.T) / 2

@@ -7,9 +7,8 @@ from torch import Generator, Tensor, nn
 from torch.nn import functional
 
 from spenlib.checks import check_choice, check_count, check_fits, check_positive
-from spenlib.energies.landscape import BuiltInEnergy, Landscape, apply_layer
+from spenlib.energies.landscape import BuiltInEnergy, Landscape, apply_layer, product
 from spenlib.energies.local import LocalTerm
-from spenlib.energies.products import product
 from spenlib.energies.regions import MANY_AXES, Region
 from spenlib.randomness import layer, normal, uniform
 

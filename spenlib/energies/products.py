@@ -10,13 +10,6 @@ LARGE = 2**22
 _IMAGES = torch.Size([16, 2])
 
 
-def product(rows: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Return ``rows @ matrix + bias``."""
-    if isinstance(count := rows.shape[0], int) and count * matrix.numel() >= LARGE:
-        return large_product(rows, matrix, bias)
-    return rows.mm(matrix) if bias is None else bias.addmm(rows, matrix)
-
-
 def large_product(rows: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
     """Return ``rows @ matrix + bias``."""
     if not rows.is_cpu or rows.dtype != torch.float32 or rows.shape[0] % _IMAGES.numel():

@@ -31,6 +31,7 @@ def expected():
     walkers = rows("pedestrians", "method == 'SPEN' and scene != 'forks'")
     inverse = rows("inverse", "rows > 0").set_index(["method", "task", "seed"]).sort_index()
     ours, heads = inverse.loc["InverseRegressor"], inverse.loc["K heads"]
+    rival = inverse.loc["Neural Adjoint, nearest rows"]
     valid = ours.valid.groupby("task").mean()
     ratio = (ours.oracle / heads.oracle).groupby("task").mean()
     return [
@@ -45,7 +46,8 @@ def expected():
         [f"{walkers.minADE.mean():.3f} m / {walkers.minFDE.mean():.3f} m", "published"],
         [
             f"{valid.min():.2f}% of 8 answers valid, at {ratio.max():.2f}",
-            f"{heads.valid.groupby('task').mean().max():.0f}%",
+            f"{rival.valid.groupby('task').mean().min():.2f}% valid at "
+            f"{(rival.oracle / heads.oracle).groupby('task').mean().max():.2f}",
         ],
         [span("end_to_end", "JAX", side) for side in ("compiled", "eager")],
         [span("hmc", "BlackJAX", side) for side in ("compiled", "eager")],
