@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from spenlib.checks import has_values, is_tracing
 from spenlib.direct.losses import AnyLoss, Candidates, Loss, loss_argmax, loss_values
 from spenlib.structures.masks import SINGLE, masks_in
 from spenlib.structures.structure import Structure, across_sets
@@ -122,7 +123,7 @@ def _lead(terms: Tensor) -> Tensor:
 def _barrier(problem: Problem) -> Tensor | float:
     """Return scores that keep -inf, and otherwise only make a mask outweigh all costs of size 1."""
     plain = problem.plain
-    if plain.is_meta or float(plain.amin()) > SINGLE:
+    if has_values(plain) and float(plain.amin()) > SINGLE:
         return 0.0
     depths = -2.0 * plain[0].numel() * masks_in(plain)
     return depths.masked_fill(plain.isneginf(), -math.inf).to(problem.like)
@@ -196,6 +197,8 @@ def _solve_twice(
 def _attach(problem: Problem, value: Tensor, change: Tensor, divisor: float | Tensor) -> Tensor:
     """Give `value` the gradients that follow from ``change / divisor``."""
     scores, sigma, for_sigma = problem.scores, problem.sigma, None
+    if is_tracing():  # A graph cannot raise an error, but a loss of NaN stops the training.
+        value = value.where((scores < math.inf).all(), math.nan)
     factor = (1 / divisor).where(divisor != 0, 0) if isinstance(divisor, Tensor) else 1 / divisor
     if isinstance(sigma, Tensor) and sigma.requires_grad and problem.noise is not None:
         for_sigma = dot(change, problem.noise).sum_to_size(sigma.shape) * factor

@@ -9,7 +9,15 @@ import numpy as np
 import torch
 from torch import Generator, Tensor, nn
 
-from spenlib.checks import check_count, check_finite, check_number, check_tensor, has_values, widen
+from spenlib.checks import (
+    check_count,
+    check_finite,
+    check_number,
+    check_tensor,
+    has_values,
+    is_tracing,
+    widen,
+)
 from spenlib.direct.estimator import (
     Problem,
     Result,
@@ -106,7 +114,7 @@ def _pose(
 
 def _stuck(problem: Problem, result: Result) -> bool:
     """Say whether no solution changed, though some input has one cheaper than the best of its k."""
-    if result.found.is_meta or not torch.equal(result.found, result.moved):
+    if not has_values(result.found) or not torch.equal(result.found, result.moved):
         return False
     regret, _ = regrets(problem, result.found)
     return bool(regret.unflatten(1, (-1, problem.k)).amin(-1).any())
@@ -307,15 +315,20 @@ class DirectLoss(nn.Module):
             problem = _pose(scores, costs, *arguments, oracle=self._oracle)
             result = estimate(problem, epsilon)
             if not self._given:
-                # A batch with no regret chooses no epsilon.
-                self._epsilon = float(result.epsilon) or self._epsilon
+                # A batch with no regret chooses no epsilon, and a graph cannot report its own.
+                if has_values(scores):
+                    self._epsilon = float(result.epsilon) or self._epsilon
                 break
             size = abs(self._epsilon)
             may_grow = self.training and self.growth > 1 and size < self.limit
+            if may_grow and is_tracing():
+                raise ValueError(
+                    "a compiled step cannot grow epsilon: pass growth=1, or no epsilon"
+                )
             if not (may_grow and _stuck(problem, result)):
                 break
             self._epsilon = math.copysign(min(size * self.growth, self.limit), self._epsilon)
-        self._latest[:] = result.found, result.moved
+        self._latest[:] = [] if is_tracing() else [result.found, result.moved]
         return result.loss
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from spenlib.checks import check_count, check_items, check_tensor, widen
+from spenlib.checks import check_count, check_items, check_tensor, has_values, widen
 from spenlib.structures.graph import Graph, Ranking, connect, rank_paths
 from spenlib.structures.host import Counts, on_host, read_counts
 from spenlib.structures.masks import read_scores
@@ -66,14 +66,14 @@ def _check_shape(name: str, value: Tensor, shape: tuple[int, ...]) -> None:
         raise ValueError(f"{name} must have shape {tuple(shape)}, got {tuple(value.shape)}")
 
 
-def _read_mask(mask: Tensor) -> list[int]:
+def _read_mask(mask: Tensor) -> Counts:
     """Return the lengths that a padding mask (B, T) gives."""
     check_tensor("mask", mask, "B, T", floating=False)
     lengths = (mask != 0).sum(1)
     real = torch.arange(mask.shape[1], device=mask.device) < lengths.clamp(min=1)[:, None]
     expected = "mask must be true at one or more real positions, then false on the padding"
     check_items(mask != real, f"{expected}, but is not")
-    return lengths.tolist()
+    return lengths.tolist() if has_values(mask) else lengths
 
 
 @functools.lru_cache(maxsize=1)
@@ -238,8 +238,11 @@ class Chain(Structure):
 
     def _real(self, shape: torch.Size, device: torch.device) -> Tensor:
         """Mark the positions that are not padding, in a form that broadcasts to (B, ..., T)."""
-        real = np.arange(shape[-1]) < self._lengths(shape[0], shape[-1])[:, None]
-        return torch.from_numpy(real).to(device).view(shape[0], *[1] * (len(shape) - 2), -1)
+        lengths = self.lengths
+        if not isinstance(lengths, Tensor) or has_values(lengths):
+            lengths = torch.from_numpy(self._lengths(shape[0], shape[-1]))
+        real = torch.arange(shape[-1], device=device) < lengths.to(device)[:, None]
+        return real.view(shape[0], *[1] * (len(shape) - 2), -1)
 
     def most_ones(self, shape: torch.Size) -> int:
         """Count a label and a pair for each position."""

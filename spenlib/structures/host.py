@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from spenlib.checks import widen
+from spenlib.checks import TRACING, widen
 
 Counts = Tensor | np.ndarray | Sequence[int]
 # With fewer scores than this, starting a thread takes longer than it saves.
@@ -17,6 +17,11 @@ _ENTRIES_A_THREAD = 100_000
 
 def on_host(scores: Tensor) -> np.ndarray:
     """Return `scores` as a contiguous array in at least single precision."""
+    if TRACING.get():
+        raise ValueError(
+            "compile=True cannot record a solver that runs outside PyTorch, as those of Matching, "
+            "ShortestPath, F1Loss, AnyLoss and k_best do. Use compile=False."
+        )
     return widen(scores).contiguous().numpy(force=True)
 
 

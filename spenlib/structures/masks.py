@@ -9,7 +9,7 @@ import math
 import torch
 from torch import Tensor
 
-from spenlib.checks import check_items, widen
+from spenlib.checks import check_items, has_values, widen
 
 SINGLE = -(2.0**13)
 """Down to here, single precision still resolves a thousandth, and scores are left as they are."""
@@ -20,9 +20,12 @@ _RATIO, _BESIDE_ZERO = 1e3, -1e8
 
 
 def check_scores(scores: Tensor) -> float:
-    """Refuse NaN and +inf, and return the lowest finite score."""
-    if scores.is_meta:
-        return 0.0
+    """Refuse NaN and +inf, and return the lowest finite score.
+
+    A graph cannot read the scores, and must allow for a mask, so it gets -inf.
+    """
+    if not has_values(scores):
+        return 0.0 if scores.is_meta else -math.inf
     lowest, highest = scores.aminmax()
     if not highest.item() < math.inf:
         check_items(scores.isnan(), "scores hold NaN")
@@ -54,5 +57,5 @@ def masks_in(scores: Tensor) -> Tensor:
     This decides the default epsilon, and whether a user's solver is given doubles. The built-in
     solvers do not depend on it.
     """
-    limit = -_RATIO * abs(float(scores.amax())) or _BESIDE_ZERO
-    return scores < min(limit, SINGLE)
+    limit = -_RATIO * widen(scores.amax()).abs()
+    return scores < limit.where(limit != 0, _BESIDE_ZERO).clamp(max=SINGLE)

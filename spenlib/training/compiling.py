@@ -28,6 +28,11 @@ from spenlib.training.thin_products import THIN_PRODUCTS
 
 _PLACE = torch.empty(0)
 _DRAWS = {torch.rand, torch.randn, torch.randint, torch.randperm}
+_READS = {Tensor.numpy, Tensor.tolist, Tensor.__array__}
+_NO_READING = (
+    "compile=True needs code that reads no tensor's value, as `if`, .item() and NumPy do. "
+    "Use torch.where, or compile=False."
+)
 _OPTIONS: dict[str, Any] = {
     # With vectors longer than an axis, the backend starts its threads inside the innermost loop.
     "cpp.enable_loop_tail_vec": False,
@@ -103,6 +108,8 @@ class _Record(TorchFunctionMode):
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        if function in _READS:  # The tracer would not notice these, and would freeze their values.
+            raise ValueError(f"{_NO_READING} It called Tensor.{function.__name__}.")
         self.calls.append((function, self._name(args), *kwargs, self._name([*kwargs.values()])))
         if _is_draw(function, kwargs):
             self.draws.append(functools.partial(function, *args, **kwargs))
@@ -191,11 +198,12 @@ def _equal(first: Tensor, second: Tensor) -> bool:
 
 @contextlib.contextmanager
 def _quoted() -> Iterator[None]:
-    """Quote PyTorch's own folder, which the backend hands to the linker split at any space."""
+    """Quote PyTorch's own folder, which before 2.14 reaches the linker split at any space."""
     from torch.utils import cpp_extension
 
     folder = cpp_extension.TORCH_LIB_PATH
-    cpp_extension.TORCH_LIB_PATH = shlex.quote(folder) if os.name == "posix" else folder
+    splits = os.name == "posix" and torch.__version__ < "2.14"
+    cpp_extension.TORCH_LIB_PATH = shlex.quote(folder) if splits else folder
     try:
         yield
     finally:
@@ -224,10 +232,7 @@ def _compile(function: Callable[..., Any], arguments: Sequence[Tensor], record: 
         with _rehearsal(record):
             graph = make_fx(whole, THIN_PRODUCTS)(*inputs)
     except RuntimeError as error:
-        raise ValueError(
-            "compile=True needs code that reads no tensor's value, as `if`, .item() and NumPy do. "
-            f"Use torch.where, or compile=False. PyTorch says: {str(error).splitlines()[0]}"
-        ) from error
+        raise ValueError(f"{_NO_READING} PyTorch says: {str(error).splitlines()[0]}") from error
     # A tensor that is made anew at each call, as by from_numpy, is not the one that was recorded.
     slots = graph.graph.find_nodes(op="placeholder")[len(inputs) - len(record.captured) :]
     constants = {

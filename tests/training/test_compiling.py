@@ -120,6 +120,59 @@ def test_a_compiled_search_gives_the_eager_answers(device):
     torch.testing.assert_close(search(True), search(False))
 
 
+class Scorer(nn.Module):
+    """Three positions with two classes, of which the very first is masked in some rows."""
+
+    def __init__(self, criterion):
+        super().__init__()
+        self.weight, self.criterion = nn.Parameter(torch.zeros(5, 6)), criterion
+
+    def loss(self, x, y, generator):
+        masked = (x[:, :1] > 0) & (torch.arange(6, device=x.device) == 0)
+        scores = (x @ self.weight).masked_fill(masked, -1e9).view(-1, 3, 2)
+        return self.criterion(scores, y, generator=generator)
+
+
+def all_three(scores, costs, generator):
+    pairs, mask = scores.new_zeros(2, 2), costs[:, :1, 0] >= torch.arange(3).to(costs) / 2 - 0.4
+    chain = sl.Chain.pack(scores, pairs), sl.Chain.pack(costs, pairs), sl.Chain(mask=mask)
+    parts = [(scores, costs, sl.Binary()), (scores.mT, costs.mT, sl.TopK(2), 1.0, -3.0), chain]
+    return sum(sl.direct_loss(*part, generator=generator) for part in parts)
+
+
+@needs_compiler
+def test_direct_loss_compiles_for_the_structures_that_pytorch_solves(device):
+    def run(compile):
+        module = sl.DirectLoss(sl.Categorical())
+        model = Scorer(
+            lambda *pair, generator: (
+                all_three(*pair, generator) + module(*pair, generator=generator)
+            )
+        )
+        options = {"steps": 8, "batch_size": 8, "generator": seeded(0), "progress": False}
+        history = sl.train(
+            model.to(device), (X.to(device), Y.to(device)), compile=compile, **options
+        )
+        return torch.tensor(history.loss), model.weight
+
+    torch.testing.assert_close(run(True), run(False), atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("criterion", "message"),
+    [
+        (lambda s, c, generator: sl.direct_loss(s.mT, c.mT, sl.Matching()), "outside PyTorch"),
+        (lambda s, c, generator: sl.direct_loss(s, sl.F1Loss(c > 0.5), sl.Binary()), "F1Loss"),
+        (lambda s, c, generator: (s * torch.from_numpy(2 * c.numpy())).sum(), "Tensor.numpy"),
+        (lambda s, c, generator: s.sum() * c.tolist()[0][0][0], "Tensor.tolist"),
+        (sl.DirectLoss(sl.Binary(), epsilon=-9.0), "cannot grow epsilon"),
+    ],
+)
+def test_a_direct_loss_that_cannot_be_compiled_names_the_cause(criterion, message):
+    with pytest.raises(ValueError, match=message):
+        sl.train(Scorer(criterion), (X, Y), compile=True, progress=False)
+
+
 @needs_compiler
 def test_changed_work_never_meets_an_old_graph():
     def run(factor, tensor, array):
