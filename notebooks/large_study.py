@@ -5,7 +5,8 @@
 seed = 0
 device = "cpu"
 seeds = 1
-study = False  # True tunes again, and runs every task
+study = False  # True runs every task, and tunes the images again
+tune = False  # True tunes the puzzles again
 folder = ""  # holds mnist/ and fashion-mnist/; by default they are downloaded
 
 # %% Set-up tags=["hide-cell"]
@@ -25,18 +26,18 @@ chapter = Chapter("large_study", globals())
 # %% Tuning and running the puzzles tags=["hide-cell", "nbval-ignore-output"]
 energies, networks = [ps.TIED, ps.UNTIED], [ps.NETWORK, ps.HEADS]
 ablations = [ps.NO_RANKING, ps.NO_MIRROR]
-rates, tune = [0.003, 0.01, 0.03], {"seed": 100, "tuning": True}
+rates, held = [0.003, 0.01, 0.03], {"seed": 100, "tuning": True}
 both = [ps.UNSEEN, ps.SUDOKU]
 candidates = [
-    *grid(task=both, method=energies, learning_rate=rates, **tune),
-    *grid(task=ps.UNSEEN, method=ablations, learning_rate=rates, **tune),
-    *grid(task=both, method=networks, learning_rate=rates, **tune),
+    *grid(task=both, method=energies, learning_rate=rates, **held),
+    *grid(task=ps.UNSEEN, method=ablations, learning_rate=rates, **held),
+    *grid(task=both, method=networks, learning_rate=rates, **held),
 ]
 tuned = tuning.tune(
     chapter,
     "puzzles",
     ps.trial,
-    candidates if study else [],
+    candidates if tune else [],
     ["task", "method"],
     ["learning_rate"],
     maximise=True,
@@ -90,7 +91,7 @@ candidates = [
         steps=steps,
         learning_rate=[0.003, 0.01],
         **shared,
-        **tune,
+        **held,
     )
 ]
 tuned = tuning.tune(

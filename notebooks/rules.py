@@ -132,7 +132,8 @@ def descend(W, a, betas, etas, x, start):
 # L_\text{rank} = \log\Big(1 + \sum_{\text{wrong } \hat y} e^{E(y^*) - E(\hat y)}\Big).
 # $$ (ranking)
 #
-# This is the cross-entropy with $-E$ as the logits. Some of the "wrong" ends are other solutions of the same puzzle. That does no harm, since each of those is the target on another day, and the two pushes cancel. A board that breaks a rule is only ever pushed up.
+# This is the cross-entropy with $-E$ as the logits. Some of the "wrong" ends are other solutions of the same puzzle. That does little harm. A solution that we show is the target on another day, so its two pushes cancel, and one that we never show
+# shares its tied weights with those that we do. Only a weight that breaks a rule is always pushed up. We count the term once for each of our eight descents, as the library does.
 
 
 # %%
@@ -165,6 +166,7 @@ betas = model.optimizer.log_decays.exp().detach()
 etas = model.optimizer.log_step_sizes.exp().detach()
 
 generator = torch.Generator().manual_seed(seed)
+# The library lifts tiny starts, so that no logit begins near minus infinity.
 start = model.starts(x[:200], generator=generator).clamp(min=0.01)
 by_hand = loss(W, a, betas, etas, x[:200], y[:200], start)
 generator.manual_seed(seed)
@@ -264,7 +266,7 @@ print(
 #
 # - It reads all the conditional energies from one gradient, and redraws many labels at once. A walker whose labels get in each other's way takes the move back and redraws fewer.
 # - It takes its temperatures from the gaps between each label's two best classes, so the energy may have any scale.
-# - It keeps the k lowest distinct boards of all that its walkers show it.
+# - It keeps the k lowest distinct boards of all that its walkers show it, and at the end it tries their nearest neighbours too.
 
 # %% tags=["nbval-ignore-output"]
 found, energies = model.search(
@@ -332,7 +334,7 @@ print(f"{recall:.1%} of the valid answers are kept")
 #
 # ## Your own energy, on larger inputs
 #
-# `search` takes any energy. Here the task is to give the nodes of a graph three colours so that neighbours differ, and the input is the graph's adjacency matrix. The energy has nine weights, one for each pair of colours at the ends of an edge.
+# `search` takes any energy that has a finite gradient at the corners. Here the task is to give the nodes of a graph three colours so that neighbours differ, and the input is the graph's adjacency matrix. The energy has nine weights, one for each pair of colours at the ends of an edge.
 # Nothing in it depends on the number of nodes. So we train on graphs of 8 nodes, with one colouring each, and search on graphs of 100. The keyword `dim` gives the new size of an output.
 
 
@@ -395,7 +397,7 @@ claim(
 # ## Exercises
 #
 # 1. Train the same model with no ties. Predict first: which will suffer more, the first answer or the unseen solutions?
-# 2. No training puzzle was an empty board. Ask for 200 answers to one. How many of all the solutions come back, and what happens with 16 times as many starts?
+# 2. No training puzzle was an empty board. Ask for 200 answers to one. How many of all the solutions come back, with 16 starts and with 256?
 
 # %% [markdown]
 # **Solution 1.** The unseen solutions suffer. An untied weight learns that a pair is allowed only by seeing that very pair, so a harmless pair that occurs in no training board looks like an attack. The first answer suffers less: it fails mostly on puzzles that only unseen solutions fit.

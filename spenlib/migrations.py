@@ -26,7 +26,7 @@ from spenlib.direct.objectives import DirectLoss
 from spenlib.energies.domains import Gaussian
 from spenlib.energies.landscape import BuiltInEnergy
 from spenlib.energies.perceptrons import HyperEnergy, MLPEnergy
-from spenlib.energies.regions import Region
+from spenlib.energies.regions import MANY_AXES, Region
 from spenlib.hmc.diagnostics import HMCInfo
 from spenlib.randomness import layer, perceptron
 
@@ -148,7 +148,8 @@ def _weights_in_the_users_units(module: nn.Module, state: State, prefix: str) ->
 def _no_local_term(energy: Any, state: State, prefix: str) -> None:
     """Up to format 3 there is none, and the first layer reads x itself."""
     has_local = any(name.startswith(f"{prefix}local.") for name in state)
-    if energy.local is not None and f"{prefix}second.weight" in state and not has_local:
+    by_default = energy.local is not None and energy.y_dim > MANY_AXES
+    if by_default and f"{prefix}second.weight" in state and not has_local:
         name = "hyper" if isinstance(energy, HyperEnergy) else "inputs"
         if (first := getattr(energy, name)) is not None:
             first.in_features = energy.local.inputs.in_features
@@ -232,9 +233,9 @@ def _pickle_without_region(module: nn.Module) -> None:
         setattr(module, name, Region(fixed=name == "region"))
     if isinstance(module, MLPEnergy | HyperEnergy) and not hasattr(module, "local"):
         module.local = None
-    if isinstance(module, KHeads) and not hasattr(module, "since_win"):
-        zeros = torch.zeros(module.shape[0], dtype=torch.long, device=module._last.bias.device)
-        module.register_buffer("since_win", zeros, persistent=False)
+    if isinstance(module, KHeads) and not hasattr(module, "savings"):
+        zeros = module._last.bias.new_zeros(module.shape[0])
+        module.register_buffer("savings", zeros, persistent=False)
         vars(module).setdefault("_centred", False)
 
 

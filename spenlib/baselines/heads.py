@@ -1,5 +1,6 @@
 """Multiple choice learning: one network with K heads."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,9 +12,11 @@ from spenlib.energies.regions import Region
 from spenlib.oracle import Cost, as_targets, cost_table, oracle_cost, squared_distance
 from spenlib.randomness import perceptron
 
-# A head is dead once it has lost so many times K targets in a row. One that serves a rare outcome,
-# with a fiftieth of an equal share, does that with a probability under 1%.
-_PATIENCE = 256
+# A head's saving is how much the cost would rise without it. It is dead below this share of the mean
+# saving, so moving it can cost little. One that serves a rare, far outcome saves much.
+_DEAD = 0.01
+# Savings are averaged over about so many targets.
+_MEMORY = 1024
 
 
 class KHeads(nn.Module):
@@ -27,14 +30,14 @@ class KHeads(nn.Module):
         k: The number of heads.
         hidden: The widths of the hidden layers, or one width for two layers.
         centres: Where the heads begin, (K, D). Heads that begin far from the data never win.
-            By default they begin near the middle of the region, and in training a head that has
-            stopped winning is drawn to the targets nearest to it until it wins again.
+            By default they begin near the middle of the region, and in training a head that saves
+            next to nothing is drawn to the targets nearest to it.
         region: Where outputs lie. By default it is fitted to the first targets.
         encoder: A module applied to x first. With one, x may be a tuple or a dictionary.
         generator: The source of the initial weights.
     """
 
-    since_win: Tensor
+    savings: Tensor
     _checked = False
 
     def __init__(
@@ -57,7 +60,7 @@ class KHeads(nn.Module):
         self.encoder = nn.Identity() if encoder is None else encoder
         self.network = perceptron(*widths, k * y_dim, generator=generator)
         self.region, self._centred = Region.given(region, y_dim), centres is not None
-        self.register_buffer("since_win", torch.zeros(k, dtype=torch.long), persistent=False)
+        self.register_buffer("savings", torch.zeros(k), persistent=False)
         if centres is None:
             self._last.bias.data.add_(self.region.spread(torch.tensor(0.5)))
             return
@@ -105,22 +108,21 @@ class KHeads(nn.Module):
             self.region.check_targets(as_targets(y, predictions), cost)
             self._checked = True
         loss = oracle_cost(predictions, y, **options)
-        if self._centred or not (self.training and loss.requires_grad):
+        # The transforms of torch.func wrap their tensors, and allow no running statistics.
+        learns = self.training and loss.requires_grad and torch.func.debug_unwrap(loss) is loss
+        if self._centred or not learns or self.shape[0] == 1:
             return loss
         return loss + self._revival(predictions, as_targets(y, predictions), cost)
 
     def _revival(self, predictions: Tensor, y: Tensor, cost: Cost) -> Tensor:
         """Return zero, with the gradient that dead heads would get by winning an equal share."""
         table = cost_table(predictions.detach(), y, cost).detach().flatten(0, 1)
-        heads, share = (
-            torch.arange(table.shape[1], device=table.device),
-            -(-len(table) // table.shape[1]),
-        )
-        dead = self.since_win >= _PATIENCE * len(heads)
-        wins = (table.argmin(1, keepdim=True) == heads).sum(0)
-        # One win keeps a head alive. A dead one needs half of its share, or it would die again.
-        self.since_win.add_(len(table)).masked_fill_(wins > dead * (share // 2), 0)
-        nearest = table.topk(share, 0, largest=False).indices
+        (rows, k), heads = table.shape, torch.arange(table.shape[1], device=table.device)
+        dead = self.savings < _DEAD * self.savings.mean()
+        two, order = table.topk(2, largest=False)
+        saved = (two.diff() * (order[:, :1] == heads)).mean(0).nan_to_num(0, 0)
+        self.savings.lerp_(saved.to(self.savings), 1 - math.exp(-rows / _MEMORY))
+        nearest = table.topk(math.ceil(rows / k), 0, largest=False).indices
         costs = cost(predictions[nearest // y.shape[1], heads], y.flatten(0, 1)[nearest])
-        pull = costs.where(dead, 0).sum() / len(table)
+        pull = costs.where(dead, 0).sum() / rows
         return pull - pull.detach()

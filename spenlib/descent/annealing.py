@@ -64,18 +64,23 @@ def curvature_terms(problem: Labels, labels: Tensor) -> Tensor:
         changed[:, probe, label] = entry % classes
         rows.append(problem.slopes(changed)[:, probe, label])
     slopes = torch.cat(rows, 1).view(batch, length, classes, classes)
+    if not slopes.isfinite().all():
+        raise ValueError(
+            "annealing needs the energy's gradient at the corners of the domain, but it is not "
+            "finite there, as with log(y) or sqrt(y). Add a small constant to y, or pass steps=0."
+        )
     own = slopes.diagonal(dim1=2, dim2=3)
     return ((own[..., None] - slopes) + (own[..., None, :] - slopes.mT)) / 2
 
 
-def conditionals(walkers: Walkers, curvature: Tensor) -> Tensor:
+def conditionals(labels: Tensor, slopes: Tensor, curvature: Tensor) -> Tensor:
     """Return the energy with each class of each label, up to a constant, as (C, B, n, L)."""
     batch, length, classes, _ = curvature.shape
     first_rows = classes * torch.arange(batch * length, device=curvature.device)
-    rows = first_rows.view(batch, 1, length) + walkers.labels
+    rows = first_rows.view(batch, 1, length) + labels
     terms = curvature.view(-1, classes).index_select(0, rows.flatten())
     # With the classes first, sums over them run along whole vectors.
-    return (walkers.slopes + terms.view_as(walkers.slopes)).movedim(-1, 0).contiguous()
+    return (slopes + terms.view_as(slopes)).movedim(-1, 0).contiguous()
 
 
 def move(
@@ -83,7 +88,7 @@ def move(
 ) -> Walkers:
     """Make one step at temperatures (B, n, 1), with uniform noise (B, n, L)."""
     old, share = walkers.labels, walkers.share
-    energies = conditionals(walkers, curvature)
+    energies = conditionals(walkers.labels, walkers.slopes, curvature)
     # The exponential is several times slower where it underflows.
     sums = ((energies.amin(0) - energies) / temperature).clamp(min=-50).exp().cumsum(0)
     drawn = (sums[:-1] <= noise / share * sums[-1]).sum(0)
@@ -100,6 +105,18 @@ def move(
     return Walkers(new.where(taken, old), slopes.where(taken[..., None], walkers.slopes), share)
 
 
+def neighbours(
+    problem: Labels, labels: Tensor, energies: Tensor, curvature: Tensor, count: int
+) -> Tensor:
+    """Return the `count` changes of one label, to any of the answers, that promise to lie lowest."""
+    options = conditionals(labels, problem.slopes(labels), curvature)
+    promised = energies[..., None] + options - options.gather(0, labels[None])
+    promised = promised.scatter(0, labels[None], torch.inf).movedim(0, -1)
+    best = promised.flatten(1).topk(min(count, promised[0].numel()), largest=False).indices
+    answer, label, chosen = torch.unravel_index(best[..., None], promised.shape[1:])
+    return labels.take_along_dim(answer, 1).scatter(2, label, chosen)
+
+
 def gap_ladder(energies: Tensor) -> Tensor:
     """Give walker i of n the quantile (i + 1/2) / n of the gaps between two best classes.
 
@@ -112,19 +129,22 @@ def gap_ladder(energies: Tensor) -> Tensor:
 
 
 def anneal(
-    problem: Labels, labels: Tensor, steps: int, generator: Generator | None, compile: bool
+    problem: Labels,
+    labels: Tensor,
+    curvature: Tensor,
+    steps: int,
+    generator: Generator | None,
+    compile: bool,
 ) -> Iterator[Tensor]:
     """Yield the labels after each step."""
-    if not steps:
-        return
-    slopes, curvature = problem.slopes(labels), curvature_terms(problem, labels)
+    slopes = problem.slopes(labels)
     walkers = Walkers(labels, slopes, slopes.new_ones(*labels.shape[:2], 1))
     gaps, run = torch.zeros_like(walkers.share), functools.partial(move, problem)
     if compile:
         run = functools.partial(Compiler(), "move", run)
     for step in range(steps):
         if step == _GREEDY_STEPS:
-            gaps = gap_ladder(conditionals(walkers, curvature))
+            gaps = gap_ladder(conditionals(walkers.labels, walkers.slopes, curvature))
         temperature = gaps * _HOT * (_COLD / _HOT) ** (step / steps) + torch.finfo(gaps.dtype).tiny
         noise = uniform(labels.shape, slopes, generator)
         walkers = run(walkers, curvature, temperature, noise)

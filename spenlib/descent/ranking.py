@@ -7,7 +7,7 @@ from torch.nn import functional
 from spenlib.checks import widen
 from spenlib.energies.domains import Box, Simplex
 from spenlib.energies.landscape import Landscape
-from spenlib.oracle import Cost, cost_table
+from spenlib.oracle import Cost, squared_distance
 
 
 def ranking_loss(
@@ -33,6 +33,17 @@ def ranking_loss(
     excess = (of_targets[:, :, None] - of_answers[:, None]).where(wrong, -torch.inf)
     entropy = functional.pad(excess, (1, 0)).logsumexp(-1)
 
-    distance = cost_table(box.standardise(ends), box.standardise(y)).mean()
-    unit = cost_table(ends, y, cost).detach().abs().mean() / distance
-    return unit.where(distance > 0, 0) * entropy.where(is_label, 0).mean()
+    return _unit(domain, targets, cost) * entropy.where(is_label, 0).mean()
+
+
+def _unit(domain: Box | Simplex, y: Tensor, cost: Cost) -> Tensor:
+    """Return how many times steeper the cost is than squared distance in the unit box.
+
+    Both are measured from the middle of the domain to a point half way to the targets.
+    """
+    y, box = widen(y), domain.box
+    middle = domain.constrain(torch.zeros_like(y))
+    fall = (cost(middle, y) - cost((middle + y) / 2, y)).detach().mean()
+    return fall.abs() / (
+        0.75 * squared_distance(box.standardise(middle), box.standardise(y)).mean()
+    )

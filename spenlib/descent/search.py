@@ -1,6 +1,6 @@
 """The k best distinct answers of an energy over labels: descend, round, anneal, and sort."""
 
-import itertools
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 from tqdm import tqdm
 
 from spenlib.checks import check_count, check_fits, check_items
-from spenlib.descent.annealing import Labels, anneal
+from spenlib.descent.annealing import Labels, anneal, curvature_terms, neighbours
 from spenlib.energies.domains import Box, Simplex
 from spenlib.energies.landscape import Landscape
 from spenlib.randomness import seeded, uniform
@@ -44,6 +44,39 @@ def best_distinct(answers: list[Answers], k: int) -> Answers:
     return labels.take_along_dim(order.gather(1, best[:, :k])[..., None], 1), energies[:, :k]
 
 
+def _explore(
+    problem: Labels,
+    first: Tensor,
+    best: list[Answers],
+    k: int,
+    effort: Effort,
+    generator: Generator | None,
+    bar: tqdm,
+) -> Answers:
+    """Return the k lowest of `best` and of all that the walkers from labels `first` come upon."""
+
+    def with_new(labels: Tensor) -> list[Answers]:
+        # NaN would sort last and be lost. As -inf it is kept, and refused at the end.
+        energies = problem.energy(labels).nan_to_num(-torch.inf, torch.inf, -torch.inf)
+        return [best_distinct([*best, (labels, energies)], k)]
+
+    best = with_new(first)
+    bar.update()
+    if not effort.steps:
+        return best[0]
+    curvature = curvature_terms(problem, first)
+    walk = anneal(problem, first, curvature, effort.steps, generator, effort.compile)
+    for step, labels in enumerate(walk, 1):
+        if step % _LOOK_EVERY == 0 or step == effort.steps:
+            best = with_new(labels)
+        bar.update()
+    # Walkers seldom climb to the runners-up of a clear winner. Among independent labels, the k-th
+    # best is at most log2(k) changes away, and each answer is reached in at most so many ways.
+    for _ in range(depth := k.bit_length()):
+        best = with_new(neighbours(problem, *best[0], curvature, 2 * depth * k))
+    return best[0]
+
+
 def search(
     descend: Descend,
     domain: Box | Simplex,
@@ -55,30 +88,21 @@ def search(
     progress: bool,
 ) -> tuple[Tensor, Tensor]:
     """Do :meth:`RandomizedSPEN.search` for encoded inputs x, and outputs like `like`, (D,)."""
-    dim, (starts, steps, compile) = len(like), effort
-    check_fits(f"k={k} answers", len(x) * check_count("k", k) * like.nbytes, x.device)
+    dim, k = len(like), check_count("k", k)
+    check_fits(f"k={k} answers", max(len(x), 2 * k.bit_length()) * k * like.nbytes, x.device)
     room = max(1, (_CPU_ENTRIES if x.is_cpu else _GPU_ENTRIES) // dim)
-    rounds = -(-starts // room)
-    walkers = -(-starts // rounds)
-    pieces = x.split(max(1, room // max(walkers, domain.classes)))
-    total = len(pieces) * rounds * (steps + 1)
-    found = []
+    rounds = math.ceil(effort.starts / room)
+    walkers = math.ceil(effort.starts / rounds)
+    pieces = x.split(max(1, room // max(walkers, domain.classes, k)))
+    total, found = len(pieces) * rounds * (effort.steps + 1), []
     with tqdm(total=total, desc="searching", disable=not progress, leave=False) as bar:
         for piece in pieces:
             best: list[Answers] = []
             for _ in range(rounds):
                 start = domain.box.from_unit(uniform((len(piece), walkers, dim), like, generator))
                 ends, landscape = descend(piece, start)
-                problem, first = Labels(landscape, domain, like), domain.labels(ends)
-                walk = itertools.chain([first], anneal(problem, first, steps, generator, compile))
-                for step, labels in enumerate(walk):
-                    if step % _LOOK_EVERY == 0 or step == steps:
-                        # NaN would sort last and be lost. As -inf it is kept, and refused below.
-                        energies = problem.energy(labels).nan_to_num(
-                            -torch.inf, torch.inf, -torch.inf
-                        )
-                        best = [best_distinct([*best, (labels, energies)], k)]
-                    bar.update()
+                problem = Labels(landscape, domain, like)
+                best = [_explore(problem, domain.labels(ends), best, k, effort, generator, bar)]
             found += best
     labels, energies = (torch.cat(parts) for parts in zip(*found, strict=True))
     check_items(energies.isneginf(), "the energy of an answer is NaN or -inf")

@@ -43,8 +43,9 @@ from spenlib.oracle import Cost, as_targets, cost_table, is_on, oracle_cost, squ
 from spenlib.randomness import seeded
 
 Choose = Callable[[Tensor], Tensor]
-# The default weight of the ranking term. On queens, weights from 4 to 16 do alike.
-_RANKING = 8.0
+# The ranking term's default weight is K, up to this. On queens with K = 8, weights from 4 to 16 do
+# alike. With K = 1 and noisy labels, a weight of 8 nearly doubled the cost of the first answer.
+_MOST_RANKING = 8
 
 
 class _Descent(NamedTuple):
@@ -171,9 +172,9 @@ class RandomizedSPEN(nn.Module):
             y: Targets, (B, D) or (B, M, D).
             generator: The source of the starts and of any other noise.
             cost: The cost of one prediction. By default, squared distance within the domain.
-            ranking: The weight of that term. It is 8 in a :class:`Simplex` or with
-                :class:`MirrorDescent`, and otherwise 0. Targets that are not corners of the domain
-                are left out of it.
+            ranking: The weight of that term. In a :class:`Simplex` or with :class:`MirrorDescent`
+                it is K by default, but at most 8, and otherwise 0. Targets that are not corners of
+                the domain are left out of it. On noisy labels it can raise the Oracle-K cost a little.
             **options: The training aids of :func:`oracle_cost`.
 
         Warns:
@@ -189,7 +190,8 @@ class RandomizedSPEN(nn.Module):
         if mirror := isinstance(self.optimizer, MirrorDescent):
             self._label_domain("MirrorDescent").check_labels(y)
         if ranking is None:
-            ranking = _RANKING if mirror or isinstance(self.domain, Simplex) else 0.0
+            on_labels = mirror or isinstance(self.domain, Simplex)
+            ranking = on_labels * min(descent.start.shape[1], _MOST_RANKING)
         check_number("ranking", ranking, 0)
         if is_on(ranking) and self.training:
             domain, ends = self._label_domain("ranking"), self._ends(descent, generator)
@@ -244,8 +246,9 @@ class RandomizedSPEN(nn.Module):
 
         Answers are corners of the domain: one-hot labels in a :class:`Simplex`, and binary ones in
         a :class:`Box`. The model descends from uniform starts, rounds the ends, and anneals each on
-        the same energy, at temperatures that follow the energy's own scale. Any energy will do,
-        though the moves are best for a quadratic one. Memory does not grow with the effort.
+        the same energy, at temperatures that follow the energy's own scale. Last, it tries the
+        neighbours of the best. The energy needs a finite gradient at the corners, and the moves are
+        best for a quadratic one. Memory does not grow with the effort.
 
         The search is not exhaustive, and it does not know which answers are right. After training,
         right ones have nearly the same energy, and near misses follow after a jump.

@@ -39,7 +39,10 @@ class Starts(nn.Module):
 
 
 class UniformStarts(Starts):
-    """K independent draws from the region: the starts of Belanger and McCallum (2017)."""
+    """K independent draws from the region: the starts of Belanger and McCallum (2017).
+
+    In a region that was fitted to over 16 axes, they are uniform along its principal axes instead.
+    """
 
     def forward(self, x: Tensor, *, generator: Generator | None = None) -> Tensor:
         """Draw starts (B, K, D)."""

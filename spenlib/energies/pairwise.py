@@ -22,7 +22,8 @@ class PairwiseEnergy(BuiltInEnergy):
     Args:
         dim: The size D of an output.
         ties: Integers (D, D). Pairs with the same number share one weight, so that what is learned
-            about one holds for all. By default every pair has its own.
+            about one holds for all. If (i, j) and (j, i) have two numbers, the pair takes the mean
+            of their weights. By default every pair has its own.
     """
 
     ties: Tensor | None
@@ -59,6 +60,6 @@ class PairwiseEnergy(BuiltInEnergy):
 
         def pull(y: Tensor) -> Tensor:
             # W is symmetric, and its transpose has the layout that a large product reads.
-            return product(y.flatten(0, 1), matrix.T).view(y.shape)
+            return product(y.flatten(0, 1).to(matrix.dtype), matrix.T).view(y.shape)
 
         return Landscape(lambda y: (y * (pull(y) / 2 - scores)).sum(-1), lambda y: pull(y) - scores)

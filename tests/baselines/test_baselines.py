@@ -80,7 +80,7 @@ def test_no_head_is_left_that_never_wins(g):
 
 
 def test_a_head_keeps_a_rare_outcome(g):
-    y = torch.randn(4000, 1, generator=g) + 30 * (torch.arange(4000) % 100 == 0)[:, None]
+    y = torch.randn(4000, 1, generator=g) + 30 * (torch.arange(4000) % 300 == 0)[:, None]
     model = sl.KHeads(1, 1, 3, 8, generator=g)
-    sl.train(model, (0 * y, y), steps=400, generator=g, progress=False)
+    sl.train(model, (0 * y, y), steps=800, generator=g, progress=False)
     assert model(torch.zeros(1, 1)).max().item() == pytest.approx(30, abs=1)

@@ -42,7 +42,7 @@ def test_the_ranking_term_is_the_cross_entropy_against_wrong_ends(g):
             terms.append(-(-energies).log_softmax(0)[0])
     oracle, term = sl.oracle_cost(ends, y), torch.stack(terms).mean()
     assert term > 0.1
-    for options, expected in [({}, oracle + 8 * term), ({"ranking": 0.5}, oracle + term / 2)]:
+    for options, expected in [({}, oracle + 6 * term), ({"ranking": 0.5}, oracle + term / 2)]:
         torch.testing.assert_close(model.loss(x, y, generator=seeded(2), **options), expected)
     torch.testing.assert_close(model.eval().loss(x, y, generator=seeded(2)), oracle)
 
@@ -62,9 +62,9 @@ def test_the_loss_follows_the_units_of_the_labels_and_of_the_cost(g):
     expected = pairwise(4, sl.Box()).loss(x, y, generator=seeded(2))
     wide = pairwise(4, sl.Box(-50, 50)).loss(x, 100 * y - 50, generator=seeded(2))
     dear = pairwise(4, sl.Box()).loss(
-        x, y, generator=seeded(2), cost=lambda a, b: 1e4 * sl.squared_distance(a, b)
+        x, y, generator=seeded(2), cost=lambda a, b: 1e4 * (sl.squared_distance(a, b) - 3)
     )
-    torch.testing.assert_close([wide / 1e4, dear / 1e4], [expected] * 2, rtol=1e-4, atol=0)
+    torch.testing.assert_close([wide / 1e4, dear / 1e4 + 3], [expected] * 2, rtol=1e-4, atol=0)
 
 
 def test_a_cost_that_is_infinite_at_corners_still_trains(g):

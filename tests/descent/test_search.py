@@ -55,14 +55,27 @@ def test_conditionals_from_slopes_are_exact_for_a_quadratic_energy(domain, seed)
     problem = annealing.Labels(landscape, domain, like)
     labels = torch.randint(classes, (2, 4, 3), generator=seeded(seed))
     with torch.no_grad():
-        walkers = annealing.Walkers(labels, problem.slopes(labels), None)
-        found = annealing.conditionals(walkers, annealing.curvature_terms(problem, labels))
+        curvature = annealing.curvature_terms(problem, labels)
+        found = annealing.conditionals(labels, problem.slopes(labels), curvature)
     for label in range(3):
         changed = [labels.index_fill(-1, torch.tensor(label), c) for c in range(classes)]
         expected = torch.stack([problem.energy(one) for one in changed])
         torch.testing.assert_close(
             found[..., label].diff(dim=0), expected.diff(dim=0), atol=1e-4, rtol=0
         )
+
+
+def test_confident_labels_get_their_runners_up(g):
+    x = torch.randn(4, 10, generator=g).sign() * (3 + 0.3 * torch.rand(4, 10, generator=g))
+    expected = (-x @ corners(sl.Box(), 10).T).topk(20, largest=False).values
+    model = model_of(sl.PairwiseEnergy(10), 10, sl.Box())
+    torch.testing.assert_close(find(model, x, 20, starts=4, steps=1)[1], expected)
+
+
+def test_a_slope_that_is_infinite_at_the_corners_is_refused():
+    model = model_of(lambda x, y: y.sqrt().sum(-1), 4, sl.Box())
+    with pytest.raises(ValueError, match="not finite there"):
+        find(model, torch.ones(1, 1), 2)
 
 
 def test_an_energy_that_is_not_quadratic_is_searched_too(g):

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from spenlib.energies.jacobians import times
 from spenlib.estimators.inverse.functions import doubles
-from spenlib.estimators.inverse.search import Answers, Search
+from spenlib.estimators.inverse.search import SAME, Answers, Search
 
 Simulator = Callable[[np.ndarray], Any]
 # A shorter move, in standard deviations, is within the descent's own precision and earns no run.
@@ -56,6 +56,9 @@ def corrected(search: Search, rows: Tensor, found: Answers, f: Simulator, calls:
     """
     model, best, y = search.model, found.designs.clone(), found.designs.clone()
     x, busy = search.x[rows, None], ~found.residuals.isinf().any(-1)
+    # A repeat costs no run. It takes the result of the first answer that it equals.
+    first = (torch.cdist(y, y) < SAME).byte().argmax(-1)
+    busy &= first == torch.arange(y.shape[1])
     residuals = torch.full_like(found.residuals, torch.inf)
     features: list[Tensor] = []
     defects: list[Tensor] = []
@@ -82,4 +85,5 @@ def corrected(search: Search, rows: Tensor, found: Answers, f: Simulator, calls:
         allowed = ~search.solve(expected, rows[busy.nonzero()[:, 0]], ends[:, None]).isinf().any(1)
         again = allowed & ((ends - y[busy]).norm(dim=1) > _STILL)
         y[busy], busy = ends, busy.masked_scatter(busy, again)
+    best, residuals = (part.take_along_dim(first[..., None], 1) for part in (best, residuals))
     return search.ranked(Answers(best, residuals, residuals.square()))
