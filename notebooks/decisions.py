@@ -345,12 +345,29 @@ chapter.claim(
     "on no grid are they 5% behind.",
     all(positive(5 - one) for one in gaps.values()),
 )
-chapter.glue(linear=interval(linear, 1), steep=interval(-steep, 1))
+spo = {
+    degree: above(by_seed(rows, "regret", "method"), "SPO+")[DEFAULTS]
+    for degree, rows in grids[grids.degree <= 2].groupby("degree")
+}
+chapter.claim(
+    "at degrees 1 and 2, SPO+ beats them.", all(map(positive, spo.values()))
+)
+seconds = grids.groupby("method").cpu_seconds.mean()
+chapter.glue(
+    linear=interval(linear, 1),
+    steep=interval(-steep, 1),
+    spo_1=interval(spo[1], 1),
+    spo_2=interval(spo[2], 1),
+    our_seconds=seconds[DEFAULTS],
+    spo_seconds=seconds["SPO+"],
+    squares_seconds=seconds["least squares"],
+)
 
 # %% [markdown]
 # Where the linear model is right, least squares is the best of all, since it learns from every road on every day. Direct loss then has
-# {glue:text}`linear` percent more regret. The further the costs are from linear, the more it pays to train on the decision, and at degree 6 direct
-# loss has {glue:text}`steep` percent less regret than the best rival. {doc}`speed` times a training step beside PyEPO's.
+# {glue:text}`linear` percent more regret. **SPO+ also beats our defaults where the costs are nearly linear**: ours is {glue:text}`spo_1` percent higher at degree 1, and {glue:text}`spo_2` percent at degree 2. The further the costs are from linear, the more it pays to train on the decision, and at degree 6 direct
+# loss has {glue:text}`steep` percent less regret than the best rival. On average over these grids, a run takes {glue:text}`our_seconds:.2f` s of CPU time with direct loss, {glue:text}`spo_seconds:.2f` s with SPO+ and
+# {glue:text}`squares_seconds:.2f` s with least squares. {doc}`speed` times a training step beside PyEPO's.
 #
 # ## Exercises
 #

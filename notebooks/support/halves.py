@@ -4,10 +4,12 @@ import time
 from pathlib import Path
 from typing import Any
 
+import matplotlib.pyplot as plt
 import torch
 from torch import Tensor
 
 import spenlib as sl
+from spenlib import plots
 from spenlib.experiments.sweeps import Row
 from spenlib.randomness import seeded
 
@@ -79,3 +81,20 @@ def trial(
     starts = sl.StratifiedStarts(64, train[1].shape[1])
     wider = sl.RandomizedSPEN(model.energy, starts, model.optimizer).to(device).eval()
     return row | ({"cost_64": _cost(wider, test)} if method == SPEN else {})
+
+
+def draw(path: Path, folder: str) -> None:
+    """Save a picture of the default SPEN's completions of the first test images of both sets."""
+    rows = []
+    for name in ("MNIST", "Fashion-MNIST"):
+        train, _, test = splits(name, folder)
+        x, y = (part[:3] for part in test)
+        lower = fit(SPEN, train, 32, 0)(x, generator=seeded(0))
+        closest = sl.squared_distance(lower, y[:, None]).argmin(1, keepdim=True)
+        lower = torch.cat([y[:, None], lower], 1)
+        images = torch.cat([x[:, None].expand_as(lower), lower], -1)
+        rows.append((images.view(3, 1 + K, 28, 28), torch.arange(1 + K) == 1 + closest))
+    images, boxed = (torch.cat(part) for part in zip(*rows, strict=True))
+    plots.image_rows(images, ["truth", *map(str, range(1, 1 + K))], boxed)
+    plt.savefig(path, dpi=100)
+    plt.close()

@@ -113,11 +113,13 @@ class Chain(Structure):
     axes = "B, ..., T, 1 + C, C"
     takes_doubles = True
     lengths: Counts | None = None
+    _mask_shape: torch.Size | None = None
 
     def __init__(self, lengths: Counts | None = None, *, mask: Tensor | None = None) -> None:
         if lengths is not None and mask is not None:
             raise ValueError("give either lengths or mask, but both were given")
         self.lengths = lengths if mask is None else _read_mask(mask)
+        self._mask_shape = None if mask is None else mask.shape
 
     @staticmethod
     def pack(unary: Tensor, pairwise: Tensor | None = None) -> Tensor:
@@ -238,6 +240,8 @@ class Chain(Structure):
 
     def _real(self, shape: torch.Size, device: torch.device) -> Tensor:
         """Mark the positions that are not padding, in a form that broadcasts to (B, ..., T)."""
+        if self._mask_shape and self._mask_shape != (expected := (shape[0], shape[-1])):
+            raise ValueError(f"mask must have shape {expected}, got {tuple(self._mask_shape)}")
         lengths = self.lengths
         if not isinstance(lengths, Tensor) or has_values(lengths):
             lengths = torch.from_numpy(self._lengths(shape[0], shape[-1]))

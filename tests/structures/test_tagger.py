@@ -136,3 +136,9 @@ CHAIN, UNARY, SCORES = sl.Chain(mask=MASK), torch.zeros(3, 4, 3), torch.full((3,
 def test_bad_input_names_its_fault(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+@pytest.mark.parametrize("shape", [(3, 9), (2, 4)])
+def test_a_mask_of_another_shape_is_refused(shape):
+    with pytest.raises(ValueError, match=r"mask must have shape .* got \(3, 4\)"):
+        sl.Chain(mask=MASK).argmax(sl.Chain.pack(torch.zeros(*shape, 2)))

@@ -27,6 +27,7 @@ def expected():
     learned = rows("reaching_the_floor", "k == 8 and starts == 'learned' and method == 'E2E'")
     sorter = rows("sorting", "protocol == 'ours' and d == 100 and method == 'σ = 1'")
     mnist, fashion = rows("knn", "steps == 3000").accuracy, rows("knn_long", "k > 0").accuracy
+    short = rows("knn", "steps == 1000").groupby("method").accuracy.mean()
     regret = rows("decisions", "task == 'standard'").groupby("method").regret.mean()
     walkers = rows("pedestrians", "method == 'SPEN' and scene != 'forks'")
     inverse = rows("inverse", "rows > 0").set_index(["method", "task", "seed"]).sort_index()
@@ -41,7 +42,10 @@ def expected():
             f"{floors['best points']:.5f}",
         ],
         [f"{sorter.sorted.mean():.1f}%", ""],
-        [f"{mnist.mean():.1f}% / {fashion.mean():.1f}%", "published"],
+        [
+            f"{mnist.mean():.1f}% / {fashion.mean():.1f}%",
+            f"{short['direct, learned σ']:.2f}% and {short['NeuralSort']:.2f}%",
+        ],
         [f"{regret.filter(like='default').item():.2f}%", f"{regret[['SPO+', 'PFYL']].min():.2f}%"],
         [f"{walkers.minADE.mean():.3f} m / {walkers.minFDE.mean():.3f} m", "published"],
         [

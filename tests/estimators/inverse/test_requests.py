@@ -62,6 +62,13 @@ def test_answers_that_need_no_correction_get_one_run(given):
     assert len(batches) == 1
 
 
+def test_a_repeated_answer_costs_no_run(given):
+    batches = []
+    designs = given.predict(WANTED, start=np.zeros((10, 4, 3)), simulator=logged(bent, batches))
+    assert max(map(len, batches)) == len(WANTED)
+    np.testing.assert_allclose(bent(designs), WANTED[:, None].repeat(4, 1), atol=1e-3)
+
+
 def test_more_runs_never_make_an_answer_worse(given):
     def reversed_slope(y):
         return -5 * plane(y) ** 3
