@@ -1,5 +1,10 @@
 # %% [markdown]
 # # Large outputs, beside the rivals
+#
+# *This chapter needs a clone, where `python3 run.py reproduce large_study` runs it.*
+#
+# On the paper's small problem, a network with K heads does as well as a SPEN. Here the outputs have up to 729 entries. We ask whether an energy then earns its cost, first on puzzles, with the model of {doc}`rules`,
+# and then on images. Every interval is a 95% interval over five seeds, and a seed draws the data of a puzzle as well as the weights.
 
 # %% tags=["parameters"]
 seed = 0
@@ -10,9 +15,7 @@ tune = False  # True tunes the puzzles again
 folder = ""  # holds mnist/ and fashion-mnist/; by default they are downloaded
 
 # %% Set-up tags=["hide-cell"]
-import matplotlib.pyplot as plt
 import pandas as pd
-import torch
 
 from notebooks.support import halves, tuning
 from notebooks.support import puzzle_study as ps
@@ -73,6 +76,218 @@ live = chapter.run("puzzles", ps.trial, runs)
 graphs = grid(seed=chapter.seeds) if study else []
 _ = chapter.run("colouring", ps.colouring_trial, graphs)
 
+
+# %% [markdown]
+# ## The methods
+#
+# Each method gives 20 answers to a puzzle.
+#
+# - **The energy** is `PairwiseEnergy` with `MirrorDescent`. It answers by `search` at its defaults, or by 20 plain descents.
+# - **The autoregressive network** has two hidden layers of 256 units, and predicts each label from the clues and the labels before it. It answers with the 20 likeliest of a beam of 128, or with 20 samples.
+# - **K heads** is a network of the same width with 20 outputs. It has no way to put them in order.
+# - **The exact solver** is told the rules. It is some twenty lines of backtracking in plain Python.
+#
+# All learn from the same examples. Each gets the best of the same three learning rates, chosen on the validation puzzles of another seed. The networks train for longer than the energy, and their answers are forced to keep the clues.
+#
+# **The energy is told more than the networks are.** Its form says that rules concern pairs. On queens its ties say that only the distances between two squares matter. On Sudoku they say that all digits are alike, so each pair of cells has one weight for equal digits and one for different ones.
+# It is not told which squares attack, or what a row, a column or a box is. The rows marked *untied* have no ties at all. Every method is told that a label has one class.
+#
+# ## Queens
+#
+# We follow the task of GRAM {cite:p}`baek2026`, a recursive network with ten million weights. A puzzle keeps one to three queens of a solution, and 15% of the distinct puzzles are held out for testing. *Coverage* is the share of a puzzle's solutions that are among the 20 answers.
+# We could not confirm how GRAM averages it. We draw 400 test puzzles in proportion to their number of solutions, which favours the hard ones. The record also has the mean over distinct puzzles, which is higher.
+
+# %% tags=["hide-input"]
+recorded = chapter.recorded("puzzles")
+order = [
+    (ps.TIED, ps.SEARCH),
+    (ps.TIED, ps.PLAIN),
+    (ps.UNTIED, ps.SEARCH),
+    (ps.NETWORK, ps.BEAM),
+    (ps.NETWORK, "20 samples"),
+    (ps.HEADS, "20 heads"),
+    (ps.EXACT, "backtracking"),
+]
+
+
+def of(task, value, method=ps.TIED, way=ps.SEARCH, test=None):
+    rows = recorded.query(
+        "task == @task and method == @method and way == @way"
+    )
+    return rows[(rows.test == test) | (test is None)].set_index("seed")[value]
+
+
+def figures(rows, columns):
+    """Tabulate each (task, value, test) of `columns` for each (method, way)."""
+    cells = {
+        ": ".join(row): {
+            name: interval(of(task, value, *row, *test), 1)
+            for name, (task, value, *test) in columns.items()
+        }
+        for row in rows
+    }
+    return pd.DataFrame(cells).T
+
+
+standard = figures(
+    order,
+    {
+        "8: first valid": (ps.EIGHT, "first"),
+        "8: coverage": (ps.EIGHT, "coverage"),
+        "10: first valid": (ps.TEN, "first"),
+        "10: coverage": (ps.TEN, "coverage"),
+    },
+)
+standard.loc["GRAM, published"] = "99.7", "90.3", "89.7", "57.5"
+table(standard, "Percentages on boards of 8 and 10 queens.", "method")
+
+# %% [markdown]
+# The exact solver's coverage is the most that 20 answers can reach. The comparison with GRAM favours us twice: our ties build in knowledge, and our search looks at many more than 20 boards. The row of 20 descents is the one with equal numbers.
+#
+# That task has a weakness. Every solution of a test puzzle is also the answer to some training puzzle, so a lookup would be perfect. In the next table, 30% of the *solutions* occur in no training example.
+# The last column is the share of those that appear among the answers to 800 test puzzles.
+
+# %% tags=["hide-input"]
+columns = {
+    "first valid": (ps.UNSEEN, "first"),
+    "share of the 20 valid": (ps.UNSEEN, "valid"),
+    "coverage": (ps.UNSEEN, "coverage"),
+    "unseen found": (ps.UNSEEN, "unseen"),
+}
+table(
+    figures([*order[:2], (ps.TIED, ps.LONG), *order[2:]], columns),
+    "Percentages on 10 queens, with 30% of the solutions never shown.",
+    "method",
+)
+
+# %% [markdown]
+# UNSEEN_VERDICT
+#
+# ## Sudoku
+#
+# Training sees 1,000 solved grids, each with random sets of clues. A test puzzle keeps random cells of a new grid, 60 puzzles a seed. Such a puzzle usually has several solutions, and any of them counts. These are easier than the puzzles of a newspaper with as few clues, which have just one.
+
+# %% tags=["hide-input"]
+sudoku = {
+    f"{test}: {name}": (ps.SUDOKU, value, test)
+    for test in ("36 clues", "25 clues")
+    for name, value in [("first valid, %", "first"), ("solutions", "distinct")]
+}
+table(
+    figures(order, sudoku),
+    "Sudoku: how often the first answer is valid, and the number of distinct solutions "
+    "among 20 answers. The untied energy has 20 puzzles a seed.",
+    "method",
+)
+
+# %% [markdown]
+# SUDOKU_VERDICT
+#
+# ## Graphs larger than those trained on
+#
+# The energy of nine weights from {doc}`rules` trains on graphs of 8 nodes, and then colours 40 graphs of 100 nodes a seed. Each has a hidden colouring, so a solution exists. The two networks have outputs of a fixed size, and cannot be asked.
+
+# %% tags=["hide-input"]
+colouring = chapter.recorded("colouring")
+table(
+    summary(colouring, "first", "way", "degree", 1).add_prefix("mean degree "),
+    "The percentage of graphs of 100 nodes whose first answer has no clash.",
+    "method",
+)
+
+# %% [markdown]
+# ## Two puzzles that nothing was tuned on
+#
+# The library's defaults were chosen on the three tasks above. These two use them all, with no ties. In *seating*, twelve guests take seats at a round table, and a random third of the pairs must not be neighbours. In *dominoes*, the 72 entries are binary labels in a `Box`,
+# one for each way that a black square of a 6 × 6 board can join a neighbour. There the model is not even told that a square joins exactly one.
+
+# %% tags=["hide-input"]
+fresh = {
+    f"{task}: {name}": (task, value)
+    for task in ("Seating", "Dominoes")
+    for name, value in [("first valid, %", "first"), ("solutions", "distinct")]
+}
+table(
+    figures(
+        [(ps.DEFAULTS, ps.SEARCH), (ps.DEFAULTS, ps.PLAIN), order[-1]], fresh
+    ),
+    "The first answer, and the number of distinct solutions among 20, on 100 puzzles a seed.",
+    "method",
+)
+
+# %% [markdown]
+# FRESH_VERDICT
+#
+# ## What each part earns
+#
+# We take away one part at a time, on the 10 queens with unseen solutions. A list is *in order* if no near miss comes before a solution.
+
+# %% tags=["hide-input"]
+parts = {
+    "all parts": (ps.TIED, ps.SEARCH),
+    "no ranking term": (ps.NO_RANKING, ps.SEARCH),
+    "gradient descent for mirror descent": (ps.NO_MIRROR, ps.SEARCH),
+    "no annealing": (ps.TIED, ps.NO_ANNEALING),
+}
+shown = {"first valid": "first", "in order": "ordered", "coverage": "coverage"}
+ablation = figures(
+    parts.values(), {k: (ps.UNSEEN, v) for k, v in shown.items()}
+)
+ablation["plain descents valid"] = [
+    interval(of(ps.UNSEEN, "valid", method, ps.PLAIN), 1)
+    for method, _ in parts.values()
+]
+table(
+    ablation.set_axis(parts),
+    "Percentages for the search with one part taken away.",
+    "model",
+)
+
+# %% [markdown]
+# ABLATION_VERDICT
+#
+# ## The work
+#
+# A default search takes about 250 gradients or energies for each of its 128 starts, and each is one product with the D × D matrix. So it does some 130 times the work of 20 descents.
+
+# %% tags=["hide-input"]
+work = {
+    ": ".join(row): {
+        f"{task}: {name}": f"{of(task, value, *row).mean():,.{digits}f}"
+        for task in (ps.TEN, ps.SUDOKU)
+        for name, value, digits in [
+            ("weights", "weights", 0),
+            ("training, s", "train_seconds", 0),
+            ("a puzzle, ms", "milliseconds", 1),
+        ]
+    }
+    for row in order
+}
+table(
+    pd.DataFrame(work).T,
+    "The size of each model, and its CPU time on one core.",
+    "method",
+)
+
+# %% [markdown]
+# WORK_VERDICT
+#
+# ## Completing images
+#
+# Now the outputs are continuous. The input is the upper half of an image, and the answers are K = 8 lower halves of 392 pixels each. The paper's model fails here, for two reasons. Starts that are uniform in a box of 392 axes lie far from every image.
+# And an energy with 32 hidden units can push along only 32 directions, so it cannot remove the noise in the others.
+#
+# With over 16 axes, the library therefore does two things by default. It draws the starts along the eight leading principal axes of the targets. And it adds to the energy a *local term* $\tfrac12 \lVert y - \mu(x) \rVert^2$, where $\mu$ is a small network.
+# That term pulls every axis toward one guess, and the rest of the energy is free to shape the differences between the answers.
+#
+# ```{figure} ../book/results/halves.png
+# :alt: Six rows of images, three digits and three garments. In each row the upper halves are the same, and the eight lower halves differ in slant, shape and shade.
+#
+# The first three test images of each set, and the eight completions by the README's SPEN at its defaults. A frame marks the closest.
+# ```
+#
+# For the tuned rows, each method has about a minute on one core, and tries three widths and two learning rates on MNIST's validation images. The SPEN can also be given 64 starts after it has been trained with 8.
+
 # %% Tuning and running the images tags=["hide-cell", "nbval-ignore-output"]
 # Each width has the number of steps that takes about a minute.
 sizes = {
@@ -119,3 +334,64 @@ for method, width in [(halves.SPEN, 32), (halves.HEADS, 64), (halves.BOX, 32)]:
         images="MNIST", method=method, width=width, **usual, seed=chapter.seeds
     )
 _ = chapter.run("halves", halves.trial, runs if study else [])
+if study and chapter.output:
+    halves.draw(chapter.output / "halves.png", folder)
+
+# %% tags=["hide-input"]
+completed = chapter.recorded("halves")
+completed["model"] = completed.method + (completed.batch_size == 64).map(
+    {True: ", defaults", False: ", tuned"}
+)
+wider = completed.dropna(subset="cost_64")
+rows = pd.concat(
+    [
+        completed.assign(
+            model="the mean image", cost=completed.mean_image
+        ).drop_duplicates(["images", "seed"]),
+        completed,
+        wider.assign(model=wider.model + ", 64 starts", cost=wider.cost_64),
+    ]
+)
+table(
+    summary(rows, "cost", "model", "images"),
+    "The squared distance from the true lower half to the closest answer, on the 10,000 test images.",
+)
+
+# %% [markdown]
+# IMAGES_VERDICT
+
+# %% tags=["hide-input"]
+chapter.agrees(
+    live, "puzzles", ["task", "method", "way"], "coverage", margin=10
+)
+# CLAIMS
+
+# %% [markdown]
+# ## Exercises
+#
+# 1. Both rows of coverage for 10 queens are in the record: by pair of puzzle and solution, and by distinct puzzle. Which is higher for the exact solver, and why?
+# 2. On scikit-learn's digits a lower half has only 32 pixels. Is that already enough for the paper's model to fall behind?
+
+# %% [markdown]
+# **Solution 1.** The mean over distinct puzzles is higher. Most puzzles have two or three queens and few solutions, which all fit in 20 answers. Weighting by solutions gives more say to the few puzzles with one queen, which have dozens.
+
+# %% Solution to exercise 1 tags=["hide-cell"]
+for value in ("coverage", "coverage_by_input"):
+    print(value, interval(of(ps.TEN, value, *order[-1]), 1))
+
+# %% [markdown]
+# **Solution 2.** Yes. The energy has as many hidden units as there are axes, but all of them must then work to remove the noise of the starts.
+
+# %% Solution to exercise 2 tags=["hide-cell", "nbval-ignore-output"]
+for method in (halves.BOX, halves.SPEN):
+    row = halves.trial(
+        "digits", method, 32, 300, 32, 0.01, seed, device=device
+    )
+    print(f"{method}: {row['cost']:.2f}")
+
+# %% [markdown]
+# **Try next.** Run every task for one seed. That takes about a quarter of an hour, and downloads the images:
+#
+# ```bash
+# python3 run.py reproduce large_study -p study true
+# ```
