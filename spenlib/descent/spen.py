@@ -174,7 +174,7 @@ class RandomizedSPEN(nn.Module):
             cost: The cost of one prediction. By default, squared distance within the domain.
             ranking: The weight of that term. In a :class:`Simplex` or with :class:`MirrorDescent`
                 it is K by default, but at most 8, and otherwise 0. Targets that are not corners of
-                the domain are left out of it. On noisy labels it can raise the Oracle-K cost a little.
+                the domain are left out of it. On noisy labels it can raise the cost a little.
             **options: The training aids of :func:`oracle_cost`.
 
         Warns:
@@ -187,13 +187,10 @@ class RandomizedSPEN(nn.Module):
         periodic = self.domain.cost if isinstance(self.domain, Periodic) else None
         cost = cost or periodic or squared_distance
         self._check_once(descent, None if periodic else y, cost)
-        if mirror := isinstance(self.optimizer, MirrorDescent):
+        if isinstance(self.optimizer, MirrorDescent):
             self._label_domain("MirrorDescent").check_labels(y)
-        if ranking is None:
-            on_labels = mirror or isinstance(self.domain, Simplex)
-            ranking = on_labels * min(descent.start.shape[1], _MOST_RANKING)
-        check_number("ranking", ranking, 0)
-        if is_on(ranking) and self.training:
+        ranking = self._ranking_weight(ranking, descent.start.shape[1])
+        if is_on(ranking):
             domain, ends = self._label_domain("ranking"), self._ends(descent, generator)
             term = ranking_loss(descent.over_outputs, domain, ends, y, cost)
             return oracle_cost(ends, y, cost=cost, **options) + ranking * term
@@ -274,10 +271,22 @@ class RandomizedSPEN(nn.Module):
         effort = Effort(check_count("starts", starts), check_count("steps", steps, 0), compile)
 
         def descend(piece: Tensor, start: Tensor) -> tuple[Tensor, Landscape]:
-            descent = self._descent(piece, start)
-            return self._ends(descent, generator), descent.over_outputs
+            try:
+                descent = self._descent(piece, start)
+                return self._ends(descent, generator), descent.over_outputs
+            except Exception as error:
+                error.add_note(f"The outputs have size {len(like)}. For another size, pass dim.")
+                raise
 
         return search(descend, domain, features, like, k, effort, generator, progress)
+
+    def _ranking_weight(self, given: float | None, k: int) -> float:
+        """Return the weight of the ranking term, which is an aid to training alone."""
+        if given is None:
+            labels = isinstance(self.domain, Simplex) or isinstance(self.optimizer, MirrorDescent)
+            given = min(k, _MOST_RANKING) if labels else 0
+        check_number("ranking", given, 0)
+        return given if self.training else 0
 
     def _label_domain(self, user: str) -> Box | Simplex:
         """Return the domain, which must be one of labels."""
