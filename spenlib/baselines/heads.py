@@ -12,8 +12,8 @@ from spenlib.energies.regions import Region
 from spenlib.oracle import Cost, as_targets, cost_table, oracle_cost, squared_distance
 from spenlib.randomness import perceptron
 
-# A head's saving is how much the cost would rise without it. It is dead below this share of the mean
-# saving, so moving it can cost little. One that serves a rare, far outcome saves much.
+# A head's saving is how much the cost would rise without it. It is dead below this share of the
+# mean saving, so moving it can cost little. One that serves a rare, far outcome saves much.
 _DEAD = 0.01
 # Savings are averaged over about so many targets.
 _MEMORY = 1024

@@ -108,7 +108,7 @@ def move(
 def neighbours(
     problem: Labels, labels: Tensor, energies: Tensor, curvature: Tensor, count: int
 ) -> Tensor:
-    """Return the `count` changes of one label, to any of the answers, that promise to lie lowest."""
+    """Return the `count` changes of one label, to any of the answers, that should lie lowest."""
     options = conditionals(labels, problem.slopes(labels), curvature)
     promised = energies[..., None] + options - options.gather(0, labels[None])
     promised = promised.scatter(0, labels[None], torch.inf).movedim(0, -1)
