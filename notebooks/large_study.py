@@ -85,7 +85,7 @@ _ = chapter.run("colouring", ps.colouring_trial, graphs)
 # - **The energy** is `PairwiseEnergy` with `MirrorDescent`. It answers by `search` at its defaults, or by 20 plain descents.
 # - **The autoregressive network** has two hidden layers of 256 units, and predicts each label from the clues and the labels before it. It answers with the 20 likeliest of a beam of 128, or with 20 samples.
 # - **K heads** is a network of the same width with 20 outputs. It has no way to put them in order.
-# - **The exact solver** is told the rules. It is some twenty lines of backtracking in plain Python.
+# - **The exact solver** is told the rules. It is a short backtracking search, in plain Python.
 #
 # All learn from the same examples. Each gets the best of the same three learning rates, chosen on the validation puzzles of another seed. The networks train for longer than the energy, and their answers are forced to keep the clues.
 #
@@ -161,7 +161,11 @@ table(
 )
 
 # %% [markdown]
-# UNSEEN_VERDICT
+# **This is where the energy wins.** Where every solution has been seen, the autoregressive network covers them as well as we do. Where some have not, it finds about a quarter of those, and K heads next to none. The tied energy finds nearly all that the exact solver does.
+# The ties explain much of that lead, but not all: with none, the energy still finds over twice as many unseen solutions as the network.
+#
+# **Plain descents are the weak part.** The network's 20 samples are valid far more often than our 20 descents. The *long* descents take 200 equal steps on the same weights, with a step size and a decay chosen on validation puzzles, and they draw level with the samples.
+# A list from a search has a low share of valid answers only because most puzzles have fewer than 20 solutions, as the exact solver's row shows.
 #
 # ## Sudoku
 #
@@ -181,7 +185,8 @@ table(
 )
 
 # %% [markdown]
-# SUDOKU_VERDICT
+# The tied energy learns the rules of Sudoku in half a minute. With 25 clues no descent ends in a solution, so the annealing does all the finding. **With no ties the energy solves nothing**, and neither do the two networks. That says only that these small models cannot learn
+# the game from 1,000 grids in under a minute. Large networks with far more data can.
 #
 # ## Graphs larger than those trained on
 #
@@ -216,7 +221,7 @@ table(
 )
 
 # %% [markdown]
-# FRESH_VERDICT
+# The defaults carry over. With no ties the weights are noisier, so a few near misses come before solutions.
 #
 # ## What each part earns
 #
@@ -244,7 +249,9 @@ table(
 )
 
 # %% [markdown]
-# ABLATION_VERDICT
+# - **The ranking term** puts the list in order, and helps the descents a little. The first answer and the coverage hardly need it.
+# - **Mirror descent** more than doubles the share of valid descents. With gradient descent the search usually recovers, but it was far worse on one seed, which is why those intervals are wide.
+# - **Annealing** adds about seven points of coverage here. On Sudoku and on the denser graphs it is the difference between failing and solving.
 #
 # ## The work
 #
@@ -270,7 +277,7 @@ table(
 )
 
 # %% [markdown]
-# WORK_VERDICT
+# The search takes ten to twenty times as long as the network's beam, and about a hundred times as long as the exact solver or more. **If you know the rules, use a solver.** The energy is for rules that you have only seen obeyed.
 #
 # ## Completing images
 #
@@ -286,13 +293,13 @@ table(
 # The first three test images of each set, and the eight completions by the README's SPEN at its defaults. A frame marks the closest.
 # ```
 #
-# For the tuned rows, each method has about a minute on one core, and tries three widths and two learning rates on MNIST's validation images. The SPEN can also be given 64 starts after it has been trained with 8.
+# For the tuned rows, each method has about a minute on one core, and tries two widths and two learning rates on MNIST's validation images. The SPEN can also be given 64 starts after it has been trained with 8.
 
 # %% Tuning and running the images tags=["hide-cell", "nbval-ignore-output"]
 # Each width has the number of steps that takes about a minute.
 sizes = {
-    halves.SPEN: {8: 3000, 16: 1900, 32: 1100},
-    halves.HEADS: {128: 9000, 256: 5000, 512: 2600},
+    halves.SPEN: {16: 1900, 32: 1100},
+    halves.HEADS: {256: 5000, 512: 2600},
 }
 shared = {"folder": folder, "batch_size": 128}
 candidates = [
@@ -364,7 +371,56 @@ table(
 chapter.agrees(
     live, "puzzles", ["task", "method", "way"], "coverage", margin=10
 )
-# CLAIMS
+tied, network = of(ps.UNSEEN, "unseen"), of(ps.UNSEEN, "unseen", *order[3])
+chapter.claim(
+    "on both boards the search beats GRAM's published figures.",
+    all(
+        positive(of(task, "first") - first)
+        and positive(of(task, "coverage") - coverage)
+        for task, first, coverage in [
+            (ps.EIGHT, 99.7, 90.3),
+            (ps.TEN, 89.7, 57.5),
+        ]
+    ),
+)
+chapter.claim(
+    "on 10 queens it is within a point of the most that 20 answers can cover.",
+    positive(1 + of(ps.TEN, "coverage") - of(ps.TEN, "most")),
+)
+chapter.claim(
+    "it finds over 90% of the unseen solutions.", positive(tied - 90)
+)
+chapter.claim(
+    "with no ties it finds over twice as many as the autoregressive network.",
+    positive(of(ps.UNSEEN, "unseen", ps.UNTIED) - 2 * network),
+)
+chapter.claim(
+    "that network's samples are valid more often than plain descents.",
+    positive(
+        of(ps.UNSEEN, "valid", *order[4]) - of(ps.UNSEEN, "valid", *order[1])
+    ),
+)
+chapter.claim(
+    "on Sudoku over 98% of first answers are valid, with 36 clues or 25.",
+    all(
+        positive(of(ps.SUDOKU, "first", test=f"{n} clues") - 98)
+        for n in (36, 25)
+    ),
+)
+chapter.claim(
+    "ranking orders the list, mirror steps mend descents, and annealing adds coverage.",
+    all(
+        positive(
+            of(ps.UNSEEN, value, ps.TIED, ours) - of(ps.UNSEEN, value, *other)
+        )
+        for value, ours, other in [
+            ("ordered", ps.SEARCH, (ps.NO_RANKING, ps.SEARCH)),
+            ("valid", ps.PLAIN, (ps.NO_MIRROR, ps.PLAIN)),
+            ("coverage", ps.SEARCH, (ps.TIED, ps.NO_ANNEALING)),
+        ]
+    ),
+)
+# MORE
 
 # %% [markdown]
 # ## Exercises

@@ -190,14 +190,15 @@ def colouring_trial(seed: int, graphs: int = 40, device: str = "cpu") -> list[Ro
     for degree in (3.0, 4.6, 7.0):
         x = puzzles.planted_graphs(graphs, 100, degree, g)[0]
         rules = [puzzles.colouring_rules(graph) for graph in x]
-        for way, steps in [(NO_ANNEALING, 0), (SEARCH, 200), ("search, 1,000 steps", 1000)]:
+        for way, steps in [(NO_ANNEALING, 0), (SEARCH, 200)]:
             start = time.process_time()
             found = search(x.to(device), steps=steps)[0][:, 0].cpu()
             spent = time.process_time() - start
             solved = sum(bool(one.obeyed(y)) for one, y in zip(rules, found, strict=True))
             rows.append((degree, way, solved, spent))
         start = time.process_time()
-        solved = sum(bool(one.obeyed(next(one.solutions()))) for one in rules)
+        exact = [puzzles.colour_exactly(graph, seeded(seed)) for graph in x]
+        solved = sum(bool(one.obeyed(y)) for one, y in zip(rules, exact, strict=True))
         rows.append((degree, EXACT, solved, time.process_time() - start))
     return [
         {"degree": degree, "way": way, "first": 100 * solved / graphs}

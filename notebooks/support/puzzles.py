@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import operator
 import random
 from collections.abc import Iterator
@@ -32,14 +33,22 @@ class Rules:
         return ((y @ self.clash * y).sum(-1) == 0) & (y.sum(-1) == self.labels)
 
     def solutions(
-        self, clues: Tensor | None = None, order: random.Random | None = None
+        self,
+        clues: Tensor | None = None,
+        order: random.Random | None = None,
+        patience: float = math.inf,
     ) -> Iterator[Tensor]:
-        """Yield every solution, by backtracking on the label with the fewest classes left."""
-        size, full = self.classes, 2**self.classes - 1
+        """Yield every solution, by backtracking on the label with the fewest classes left.
+
+        It gives up after `patience` choices.
+        """
+        size, full, choices = self.classes, 2**self.classes - 1, itertools.count()
 
         def extend(chosen: list[int], free: set[int], left: int) -> Iterator[Tensor]:
             if not free:
                 yield torch.zeros(len(self.clash)).index_fill(0, torch.tensor(chosen), 1)
+                return
+            if next(choices) > patience:
                 return
             label = min(free, key=lambda one: (left >> one * size & full).bit_count())
             entries = [one for one in range(label * size, (label + 1) * size) if left >> one & 1]
@@ -176,3 +185,12 @@ def planted_graphs(count: int, nodes: int, degree: float, generator: Generator) 
 def colouring_rules(graph: Tensor) -> Rules:
     """Return the rule that neighbours in a graph (n, n) differ."""
     return Rules(torch.kron(graph.contiguous(), torch.eye(3)) > 0, 3)
+
+
+def colour_exactly(graph: Tensor, generator: Generator) -> Tensor:
+    """Colour a graph that can be coloured. One bad early choice can take hours, so it restarts."""
+    patience, found = 1000.0, None
+    while found is None:
+        order, patience = permutation(len(graph), generator), 1.5 * patience
+        found = next(colouring_rules(graph[order][:, order]).solutions(patience=patience), None)
+    return found.view(-1, 3)[order.argsort()].flatten()
