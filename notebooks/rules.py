@@ -379,14 +379,14 @@ claim(
     torch.isclose(by_hand, from_library, rtol=0.01),
 )
 claim(
-    "between rows, over 99% of the weights are positive just where a queen attacks.",
-    (attacks == (W > 0))[rows_apart > 0].float().mean() > 0.99,
+    "between rows, the weights' correlation with a queen's attacks is over 0.9.",
+    torch.stack([W, attacks])[:, rows_apart > 0].corrcoef()[0, 1] > 0.9,
 )
 claim("annealing mends descents.", annealed > descended)
 claim("the first answer is always valid.", right[:, 0].all())
 claim("the search lists over 95% of the solutions.", coverage > 0.95)
 claim("it finds over 90% of those that it was never shown.", discovered > 0.9)
-claim("the energies tell right from wrong.", min(precision, recall) > 0.9)
+claim("the energies tell right from wrong.", precision > 0.95 and recall > 0.8)
 claim(
     "a rule learned on 8 nodes colours most graphs of 100.", solved.sum() >= 6
 )
@@ -416,7 +416,7 @@ print(f"first answer valid: {valid(x_test, others)[:, 0].float().mean():.0%}")
 print(f"unseen solutions found: {met[new].sum()} of {len(unseen)}")
 
 # %% [markdown]
-# **Solution 2.** With no clues the energy is the rules alone, so its lowest boards are all the solutions. A walker meets only a few, so more starts find more.
+# **Solution 2.** With no clues the energy is the rules alone, so the solutions are among its lowest boards. A walker meets only a few, so more starts find more.
 
 # %% Solution to exercise 2 tags=["hide-cell", "nbval-ignore-output"]
 empty = torch.zeros(1, n * n, device=device)

@@ -57,6 +57,7 @@ headlines = {
     "Direct loss on paths": ("paths", "Numba, our noise"),
     "Routes on 10,000 nodes": ("routes", "SciPy loop"),
     "A chain's log partition function": ("log_partition", "torch-struct"),
+    "The search on Sudoku": ("search", "plain PyTorch"),
     "K best chains": ("k_best_chains", "torch-struct"),
     "K best matchings": ("k_best_matchings", "Murty"),
 }
@@ -287,6 +288,16 @@ beside("log_partition", "torch-struct", "The value and the marginals")
 # With $C$ classes, we pass a vector along the sentence, at $C^2$ terms a word. torch-struct multiplies matrices in pairs, at $C^3$ terms a word but in few rounds, which is made for a GPU. Where the matrices are small we do the same, so
 # **with few classes and a small batch we are less than twice as fast.**
 #
+# ## The search over labels
+#
+# This is `search` on Sudoku, with the true rules as the weights. The peer takes the same steps in plain PyTorch. As it knows that the energy is quadratic, it gets its energies and its curvature for nothing.
+
+# %% tags=["hide-input"]
+beside("search", "plain PyTorch", "One search")
+
+# %% [markdown]
+# **We are not twice as fast here.** Both sides spend much of each step on one dense product with the matrix of 729 × 729 weights, and compiling cannot shorten that.
+#
 # ## The K best
 #
 # On chains, `k_best` finds the best way on from every label once, and then lists detours from it. torch-struct multiplies matrices of K-best
@@ -428,6 +439,7 @@ table(pd.DataFrame(columns), "How time and memory grow.")
 # | A training step on paths | PyEPO's `implicitMLE` around OR-Tools and around a Numba recursion; its `SPOPlus` | The gradient, wherever the noise is the same |
 # | Routes on a map | A loop over SciPy's `dijkstra`, on one thread and on all | The routes |
 # | The log partition function | torch-struct's `partition`, and autograd | The value and the marginals |
+# | The search over labels | The same steps in plain PyTorch | That each side solves the puzzles |
 # | The K best | torch-struct's `topk`; Murty's method over SciPy, with fixed rows left out of each solve | The solutions and their scores |
 # ```
 #
