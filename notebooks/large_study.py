@@ -200,7 +200,13 @@ table(
     "method",
 )
 
+# %% The figures quoted below tags=["hide-cell"]
+spent = colouring.groupby("way").milliseconds.mean()
+chapter.glue(graph_ms=spent[ps.SEARCH], exact_ms=spent[ps.EXACT])
+
 # %% [markdown]
+# The middle density is the hardest of the three. A search takes {glue:text}`graph_ms:.0f` ms a graph on average, and the exact solver, with restarts, {glue:text}`exact_ms:.0f` ms.
+#
 # ## Two puzzles that nothing was tuned on
 #
 # The library's defaults were chosen on the three tasks above. These two use them all, with no ties. In *seating*, twelve guests take seats at a round table, and a random third of the pairs must not be neighbours. In *dominoes*, the 72 entries are binary labels in a `Box`,
@@ -293,10 +299,10 @@ table(
 # The first three test images of each set, and the eight completions by the README's SPEN at its defaults. A frame marks the closest.
 # ```
 #
-# For the tuned rows, each method has about a minute on one core, and tries two widths and two learning rates on MNIST's validation images. The SPEN can also be given 64 starts after it has been trained with 8.
+# For the tuned rows, each method trains for between one and two minutes on one core, and tries two widths and two learning rates on MNIST's validation images. The SPEN can also be given 64 starts after it has been trained with 8.
 
 # %% Tuning and running the images tags=["hide-cell", "nbval-ignore-output"]
-# Each width has the number of steps that takes about a minute.
+# Each width has the number of steps that takes one to two minutes.
 sizes = {
     halves.SPEN: {16: 1900, 32: 1100},
     halves.HEADS: {256: 5000, 512: 2600},
@@ -364,8 +370,32 @@ table(
     "The squared distance from the true lower half to the closest answer, on the 10,000 test images.",
 )
 
+# %% The figures quoted below tags=["hide-cell"]
+costs = by_seed(rows, "cost", ["images", "model"])
+eight, many = (
+    {
+        name: 100 * (costs[name, model] / costs[name, "K heads, tuned"] - 1)
+        for name in images
+    }
+    for model in ("SPEN, tuned", "SPEN, tuned, 64 starts")
+)
+times = completed.groupby("model")[["train_seconds", "milliseconds"]].mean()
+chapter.glue(
+    mnist_8=interval(eight["MNIST"], 1),
+    fashion_8=interval(eight["Fashion-MNIST"], 1),
+    mnist_64=interval(-many["MNIST"], 1),
+    fashion_64=interval(-many["Fashion-MNIST"], 1),
+    spen_seconds=times.train_seconds["SPEN, tuned"],
+    heads_seconds=times.train_seconds["K heads, tuned"],
+    slower=times.milliseconds["SPEN, tuned"]
+    / times.milliseconds["K heads, tuned"],
+)
+
 # %% [markdown]
-# IMAGES_VERDICT
+# **At K = 8 the heads are still better.** The tuned SPEN costs {glue:text}`mnist_8` percent more than they do on MNIST, and {glue:text}`fashion_8` percent more on Fashion-MNIST. It also trained for longer, {glue:text}`spen_seconds:.0f` s against {glue:text}`heads_seconds:.0f` s,
+# and it takes {glue:text}`slower:.0f` times as long to answer. The best heads were the narrower of the two tried, so a wider search might favour them further.
+#
+# What the SPEN offers is that K is not fixed. With 64 starts and no more training, it costs {glue:text}`mnist_64` and {glue:text}`fashion_64` percent less than the eight heads. That is no win at equal K, since a network could be trained anew with 64 heads.
 
 # %% tags=["hide-input"]
 chapter.agrees(
@@ -420,7 +450,21 @@ chapter.claim(
         ]
     ),
 )
-# MORE
+chapter.claim(
+    "a rule learned on 8 nodes colours over 95% of the graphs of 100, at each degree.",
+    all(
+        positive(one["first"] - 95)
+        for _, one in colouring[colouring.way == ps.SEARCH].groupby("degree")
+    ),
+)
+chapter.claim(
+    "on images, with 8 answers, the SPEN is behind tuned heads by under 10%.",
+    all(positive(one) and positive(10 - one) for one in eight.values()),
+)
+chapter.claim(
+    "with 64 starts it is ahead.", all(positive(-one) for one in many.values())
+)
+chapter.claim("no head is left that never wins.", completed.dead.max() == 0)
 
 # %% [markdown]
 # ## Exercises

@@ -28,6 +28,7 @@ def expected():
     sorter = rows("sorting", "protocol == 'ours' and d == 100 and method == 'σ = 1'")
     mnist, fashion = rows("knn", "steps == 3000").accuracy, rows("knn_long", "k > 0").accuracy
     short = rows("knn", "steps == 1000").groupby("method").accuracy.mean()
+    unseen = rows("puzzles", "unseen >= 0").groupby(["method", "way"]).unseen.mean()
     regret = rows("decisions", "task == 'standard'").groupby("method").regret.mean()
     walkers = rows("pedestrians", "method == 'SPEN' and scene != 'forks'")
     inverse = rows("inverse", "rows > 0").set_index(["method", "task", "seed"]).sort_index()
@@ -41,6 +42,7 @@ def expected():
             f"{learned[learned.predictor == 'descent'].cost.mean():.5f}",
             f"{floors['best points']:.5f}",
         ],
+        [f"{unseen['Energy', 'search']:.1f}%", f"{unseen['Autoregressive', 'beam of 128']:.1f}%"],
         [f"{sorter.sorted.mean():.1f}%", ""],
         [
             f"{mnist.mean():.1f}% / {fashion.mean():.1f}%",
