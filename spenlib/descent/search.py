@@ -37,8 +37,8 @@ def best_distinct(answers: list[Answers], k: int) -> Answers:
     """Return the k lowest of all the answers, with copies given an infinite energy."""
     labels, energies = (torch.cat(parts, 1) for parts in zip(*answers, strict=True))
     # Sorting by a random 64-bit hash puts copies side by side.
-    factors = torch.randint(2**62, labels.shape[2:], generator=seeded(0)).to(labels.device)
-    hashes, order = (labels * factors).sum(-1).sort(stable=True)
+    factors = torch.randint(2**62, labels.shape[2:], generator=seeded(0), device="cpu")
+    hashes, order = (labels * factors.to(labels)).sum(-1).sort(stable=True)
     is_copy = hashes.diff(prepend=hashes[:, :1] - 1) == 0
     energies, best = energies.gather(1, order).masked_fill(is_copy, torch.inf).sort(stable=True)
     return labels.take_along_dim(order.gather(1, best[:, :k])[..., None], 1), energies[:, :k]
