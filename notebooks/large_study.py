@@ -384,7 +384,7 @@ chapter.glue(
     mnist_8=interval(eight["MNIST"], 1),
     fashion_8=interval(eight["Fashion-MNIST"], 1),
     mnist_64=interval(-many["MNIST"], 1),
-    fashion_64=interval(-many["Fashion-MNIST"], 1),
+    fashion_64=interval(many["Fashion-MNIST"], 1),
     spen_seconds=times.train_seconds["SPEN, tuned"],
     heads_seconds=times.train_seconds["K heads, tuned"],
     slower=times.milliseconds["SPEN, tuned"]
@@ -393,9 +393,10 @@ chapter.glue(
 
 # %% [markdown]
 # **At K = 8 the heads are still better.** The tuned SPEN costs {glue:text}`mnist_8` percent more than they do on MNIST, and {glue:text}`fashion_8` percent more on Fashion-MNIST. It also trained for longer, {glue:text}`spen_seconds:.0f` s against {glue:text}`heads_seconds:.0f` s,
-# and it takes {glue:text}`slower:.0f` times as long to answer. The best heads were the narrower of the two tried, so a wider search might favour them further.
+# and it takes {glue:text}`slower:.0f` times as long to answer. The best heads were the narrower of the two tried, so more tuning might favour them further.
 #
-# What the SPEN offers is that K is not fixed. With 64 starts and no more training, it costs {glue:text}`mnist_64` and {glue:text}`fashion_64` percent less than the eight heads. That is no win at equal K, since a network could be trained anew with 64 heads.
+# What the SPEN offers is that K is not fixed. With 64 starts and no more training, it costs {glue:text}`mnist_64` percent less than the eight heads on MNIST. **On Fashion-MNIST even that is not enough**, and it costs {glue:text}`fashion_64` percent more.
+# Neither is a comparison at equal K, since a network could be trained anew with 64 heads.
 
 # %% tags=["hide-input"]
 chapter.agrees(
@@ -450,19 +451,18 @@ chapter.claim(
         ]
     ),
 )
+searched = colouring[colouring.way == ps.SEARCH].groupby("degree")["first"]
 chapter.claim(
-    "a rule learned on 8 nodes colours over 95% of the graphs of 100, at each degree.",
-    all(
-        positive(one["first"] - 95)
-        for _, one in colouring[colouring.way == ps.SEARCH].groupby("degree")
-    ),
+    "a rule learned on 8 nodes colours over 90% of the graphs of 100, at each degree.",
+    all(positive(one - 90) for _, one in searched),
 )
 chapter.claim(
-    "on images, with 8 answers, the SPEN is behind tuned heads by under 10%.",
-    all(positive(one) and positive(10 - one) for one in eight.values()),
+    "on images, with 8 answers, the SPEN is behind tuned heads.",
+    all(map(positive, eight.values())),
 )
+chapter.claim("with 64 starts it is ahead on MNIST.", positive(-many["MNIST"]))
 chapter.claim(
-    "with 64 starts it is ahead.", all(positive(-one) for one in many.values())
+    "on Fashion-MNIST it is not.", not positive(-many["Fashion-MNIST"])
 )
 chapter.claim("no head is left that never wins.", completed.dead.max() == 0)
 
