@@ -275,7 +275,7 @@ chapter.glue(threaded=(maps["SciPy loop"] / maps["SciPy on threads"]).max())
 
 # %% [markdown]
 # Our search stops at the target, which SciPy's cannot, and a large batch is shared between threads. We gave the peer threads too, but SciPy holds Python's lock, so with them it is at best {glue:text}`threaded:.1f` times as fast as without.
-# **One trip between opposite corners gains from neither, and there we are less than twice as fast.** The K best routes come from SciPy's own version of Yen's algorithm.
+# **We reach twice its speed only on random trips across the grid.** A trip between opposite corners cannot stop early. The K best routes come from SciPy's own version of Yen's algorithm.
 #
 # ## The log partition function
 #
