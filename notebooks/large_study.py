@@ -384,6 +384,8 @@ chapter.glue(
     mnist_8=interval(eight["MNIST"], 1),
     fashion_8=interval(eight["Fashion-MNIST"], 1),
     mnist_64=interval(-many["MNIST"], 1),
+    worst=eight["Fashion-MNIST"].max(),
+    others=eight["Fashion-MNIST"].nsmallest(4).mean(),
     fashion_64=interval(many["Fashion-MNIST"], 1),
     spen_seconds=times.train_seconds["SPEN, tuned"],
     heads_seconds=times.train_seconds["K heads, tuned"],
@@ -392,10 +394,11 @@ chapter.glue(
 )
 
 # %% [markdown]
-# **At K = 8 the heads are still better.** The tuned SPEN costs {glue:text}`mnist_8` percent more than they do on MNIST, and {glue:text}`fashion_8` percent more on Fashion-MNIST. It also trained for longer, {glue:text}`spen_seconds:.0f` s against {glue:text}`heads_seconds:.0f` s,
+# **At K = 8 the heads are still better.** The tuned SPEN costs {glue:text}`mnist_8` percent more than they do on MNIST, and {glue:text}`fashion_8` percent more on Fashion-MNIST. That wide interval comes from one seed that trained badly, and ended {glue:text}`worst:.0f` percent behind.
+# The other four average {glue:text}`others:.1f` percent. The SPEN also trained for longer, {glue:text}`spen_seconds:.0f` s against {glue:text}`heads_seconds:.0f` s,
 # and it takes {glue:text}`slower:.0f` times as long to answer. The best heads were the narrower of the two tried, so more tuning might favour them further.
 #
-# What the SPEN offers is that K is not fixed. With 64 starts and no more training, it costs {glue:text}`mnist_64` percent less than the eight heads on MNIST. **On Fashion-MNIST even that is not enough**, and it costs {glue:text}`fashion_64` percent more.
+# What the SPEN offers is that K is not fixed. With 64 starts and no more training, it costs {glue:text}`mnist_64` percent less than the eight heads on MNIST. **On Fashion-MNIST no lead is shown**: with that seed among them, it costs {glue:text}`fashion_64` percent more.
 # Neither is a comparison at equal K, since a network could be trained anew with 64 heads.
 
 # %% tags=["hide-input"]
@@ -457,12 +460,12 @@ chapter.claim(
     all(positive(one - 90) for _, one in searched),
 )
 chapter.claim(
-    "on images, with 8 answers, the SPEN is behind tuned heads.",
-    all(map(positive, eight.values())),
+    "on images, with 8 answers, the SPEN is behind tuned heads on every seed.",
+    all((one > 0).all() for one in eight.values()),
 )
 chapter.claim("with 64 starts it is ahead on MNIST.", positive(-many["MNIST"]))
 chapter.claim(
-    "on Fashion-MNIST it is not.", not positive(-many["Fashion-MNIST"])
+    "on Fashion-MNIST that is not shown.", not positive(-many["Fashion-MNIST"])
 )
 chapter.claim("no head is left that never wins.", completed.dead.max() == 0)
 
