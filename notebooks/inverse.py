@@ -338,16 +338,16 @@ claim(
 # %% [markdown]
 # ## A costly simulator
 #
-# A descent calls `forward` dozens of times for each answer. If one run takes an hour, you can afford neither that nor a large table. A model $\hat f$ learned from a small
-# table is rough, and a descent on it cannot see its error. But one run of the true $f$ at an answer $y_0$ measures that error, the *defect* $d = f(y_0) - \hat f(y_0)$. The defect
+# A descent calls `forward` dozens of times for each answer. If one run takes an hour, you can afford neither that nor a large table. A model $m$ learned from a small
+# table is rough, and a descent on it cannot see its error. But one run of the true $f$ at an answer $y_0$ measures that error, the *defect* $d = f(y_0) - m(y_0)$. The defect
 # is much the same nearby, so we descend again from $y_0$, and solve
 #
 # $$
-# \hat f(y) + d = x .
+# m(y) + d = x .
 # $$ (defect)
 #
-# This is *defect correction*. It takes its slopes from $\hat f$, so it needs no gradient of $f$, and it can be repeated. The estimator also lets $d$ vary with $y$: it refits the last
-# layer of $\hat f$ to all the runs for that target, so the $K$ answers help one another.
+# This is *defect correction*. It takes its slopes from $m$, so it needs no gradient of $f$, and it can be repeated. The estimator also lets $d$ vary with $y$: it refits the last
+# layer of $m$ to all the runs for that target, so the $K$ answers help one another.
 #
 # Pass the true model as `simulator`, and the most runs that each answer may have as `calls`. The simulator is given a NumPy array with one design a row, a whole batch at a time, so it
 # may run them in parallel. Here the arm is learned from only 50 rows, in a short fit. {doc}`inverse_study` has the figures for the default one.

@@ -76,10 +76,10 @@ print(f"{len(seen)} solutions are shown, and {len(unseen)} are not")
 # Most rules of puzzles say that two things cannot both be so. So we give the energy one weight for each *pair* of squares, which is paid when both hold a queen, and a reward for keeping the clues:
 #
 # $$
-# E_x(y) = -a\, x^\top y + \tfrac12\, y^\top W y, \qquad \nabla_y E = W y - a x.
+# E_x(y) = -a\, x^\top y + \tfrac12\, y^\top W y.
 # $$ (pairwise)
 #
-# $W$ begins at zero, so the model knows no rule. We do tell it one thing: that the board is alike everywhere. Pairs of squares that are the same number of rows and columns apart share a weight. We say that they are *tied*.
+# Its slope in $y$ is $W y - a x$. The matrix $W$ begins at zero, so the model knows no rule. We do tell it one thing: that the board is alike everywhere. Pairs of squares that are the same number of rows and columns apart share a weight. We say that they are *tied*.
 # That leaves $n^2$ weights in place of $n^4 / 2$, and what is learned in one corner holds in all. Which distances are forbidden is still to be learned.
 
 # %%

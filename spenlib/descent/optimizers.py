@@ -75,7 +75,7 @@ class GradientDescent(Unrolled):
 class MirrorDescent(Unrolled):
     r"""Unrolled mirror descent, for labels in a :class:`Simplex` or a :class:`Box`.
 
-    .. math:: z_t = \beta_t z_{t-1} - \eta_t \nabla_y E(y_{t-1}), \qquad y_t = \text{softmax}(z_t)
+    .. math:: z_t &= \beta_t z_{t-1} - \eta_t \nabla_y E(y_{t-1}) \\ y_t &= \text{softmax}(z_t)
 
     In a box, a sigmoid takes the place of the softmax. :class:`GradientDescent` on the logits z
     multiplies the slope by that of the softmax, which vanishes at a corner, so it cannot take back
