@@ -56,9 +56,11 @@ def corrected(search: Search, rows: Tensor, found: Answers, f: Simulator, calls:
     """
     model, best, y = search.model, found.designs.clone(), found.designs.clone()
     x, busy = search.x[rows, None], ~found.residuals.isinf().any(-1)
-    # A repeat costs no run. It takes the result of the first answer that it equals.
+    # A repeat costs no run. It takes the result of the first answer that it equals, if that is run.
     first = (torch.cdist(y, y) < SAME).byte().argmax(-1)
-    busy &= first == torch.arange(y.shape[1])
+    own = torch.arange(y.shape[1])
+    first = first.where((busy & (first == own)).gather(1, first), own)
+    busy &= first == own
     residuals = torch.full_like(found.residuals, torch.inf)
     features: list[Tensor] = []
     defects: list[Tensor] = []

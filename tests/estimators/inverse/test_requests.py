@@ -69,6 +69,14 @@ def test_a_repeated_answer_costs_no_run(given):
     np.testing.assert_allclose(bent(designs), WANTED[:, None].repeat(4, 1), atol=1e-3)
 
 
+def test_a_chain_of_near_repeats_loses_no_answer(given):
+    # Each is within the limit of the next, but the first is not within it of the third.
+    start = np.zeros((10, 4, 3))
+    start[..., 2] = 4e-4 * np.arange(4)
+    designs, errors = given.predict(WANTED, start=start, simulator=bent, return_error=True)
+    np.testing.assert_allclose(errors, np.abs(bent(designs) - WANTED[:, None]), atol=1e-12)
+
+
 def test_more_runs_never_make_an_answer_worse(given):
     def reversed_slope(y):
         return -5 * plane(y) ** 3
