@@ -36,7 +36,7 @@ datasets = ["digits"]
 folder = ""  # holds mnist/ and fashion-mnist/; if empty, they are downloaded
 steps = [120]  # one for each data set
 long_steps = [0]  # a longer run of one method on each data set, or 0 for none
-best_steps = 0  # our best recipe on Fashion-MNIST, or 0 for none
+best_steps = 0  # the long runs on Fashion-MNIST, or 0 for none
 other_k = [3]
 tuning_steps = 0  # 0 reuses the recorded tuning
 bfloat16 = False
@@ -168,7 +168,10 @@ for data, count, longer in zip(datasets, steps, long_steps, strict=True):
                 **shared | {"steps": longer}, **choice, seed=chapter.seeds
             )
 live = chapter.run("knn", neighbours.trial, settings)
-neighbours.best_on_fashion(chapter, best_steps, **source("fashion-mnist"))
+for name in neighbours.LONG:
+    neighbours.best_on_fashion(
+        chapter, name, best_steps, **source("fashion-mnist")
+    )
 shortest = live[live.steps == live.groupby("data").steps.transform("min")]
 table(
     summary(shortest, "accuracy", ["method", "k"], "data"),

@@ -19,6 +19,11 @@ DIRECT = ("direct, σ = 0", "direct, σ = 1", "direct, learned σ")
 RELAXED = ("NeuralSort", "stochastic NeuralSort", "RelaxSubSample")
 METHODS = (*DIRECT, *RELAXED, "pixels")
 QUERIES, EMBEDDING = 100, 64
+# The long runs' records. Each method is offered the scale that it first chose, and 8 times that.
+LONG = {
+    "knn_long": ("direct, σ = 1", [16.0, 128.0]),
+    "knn_rival": ("stochastic NeuralSort", [64.0, 512.0]),
+}
 
 
 def load(data: str, folder: str | None = None) -> datasets.ImageSplits:
@@ -185,16 +190,15 @@ def trial(
     return {"accuracy": accuracy(embed, train, test if split == "test" else validation, k)}
 
 
-def best_on_fashion(chapter: Chapter, steps: int, **source: Any) -> None:
-    """Choose k and epsilon by short runs on validation, then record long ones, if `steps` > 0."""
-    shared = {"method": "direct, σ = 1", "mirror": True, **source}
-    trials = grid(
-        **shared, k=[5, 15], scale=[16.0, 128.0], steps=steps // 6, split="validation", seed=100
-    )
+def best_on_fashion(chapter: Chapter, name: str, steps: int, **source: Any) -> None:
+    """Choose k and the scale by short runs on validation, then record long ones, if `steps` > 0."""
+    method, scales = LONG[name]
+    shared = {"method": method, "mirror": True, **source}
+    trials = grid(**shared, k=[5, 15], scale=scales, steps=steps // 6, split="validation", seed=100)
     options: Row = {"value": "accuracy", "maximise": True}
     (best,) = tuning.tune(
-        chapter, "knn_long", trial, trials if steps else [], ["method"], ["k", "scale"], **options
+        chapter, name, trial, trials if steps else [], ["method"], ["k", "scale"], **options
     )
     chapter.run(
-        "knn_long", trial, grid(**shared | best, steps=steps, seed=chapter.seeds if steps else [])
+        name, trial, grid(**shared | best, steps=steps, seed=chapter.seeds if steps else [])
     )
