@@ -178,7 +178,8 @@ settings = [
     for s in chapter.seeds
     for name in scenes
     for run in grid(
-        method=methods + ["SPEN, independent starts"] * (name == "forks"),
+        method=methods
+        + ["SPEN, independent starts" if name == "forks" else paths.NOISY],
         **source(name),
         seed=s,
     )

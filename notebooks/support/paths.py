@@ -21,6 +21,9 @@ PACES = (1, -1, 1.5, -1.5)
 RESCALING = 0.35
 # The share of tracks that get noise, and its largest standard deviation in metres.
 ROUGHENED, ROUGHNESS = 0.3, 0.05
+# A tracker's error in each coordinate of an observed position, in metres.
+TRACKER = 0.01
+NOISY = "SPEN, trained with noise"
 Predict = Callable[..., Tensor]
 
 
@@ -32,7 +35,16 @@ def load(scene: str, folder: str | None = None) -> tuple[Tracks, ...]:
     return tuple(forking_paths(count, generator=generator) for count in (8000, 1000, 2000))
 
 
-def _batches(tracks: Tracks, generator: Generator) -> Iterator[tuple[Tensor, ...]]:
+def tracked(tracks: Tracks, generator: Generator, share: float = 1.0) -> Tracks:
+    """Add a tracker's error to the observed positions in a share of the tracks."""
+    size = TRACKER * (uniform((len(tracks.past), 1, 1), tracks.past, generator) < share)
+    past, others = (normal(one.shape, one, generator) for one in (tracks.past, tracks.neighbours))
+    return tracks._replace(
+        past=tracks.past + size * past, neighbours=tracks.neighbours + size[:, None] * others
+    )
+
+
+def _batches(tracks: Tracks, generator: Generator, noisy: bool) -> Iterator[tuple[Tensor, ...]]:
     """Draw tracks, favouring small recordings, then rescale, mirror and sometimes roughen them."""
     recording = tracks.recording.cpu()
     weights = recording.bincount()[recording].double().rsqrt()
@@ -48,7 +60,8 @@ def _batches(tracks: Tracks, generator: Generator) -> Iterator[tuple[Tensor, ...
                 part * factor + noise * normal(part.shape, part, generator)
                 for part in (past, future)
             )
-            yield past, future, neighbours * factor[:, None], present
+            batch = Tracks(past, future, neighbours * factor[:, None], present, rows)
+            yield (tracked(batch, generator, 0.5) if noisy else batch)[:4]
 
 
 class _DecayingSoap(Soap):
@@ -62,14 +75,23 @@ class _DecayingSoap(Soap):
 
 
 def train(
-    model: Forecaster, tracks: Tracks, validation: Tracks, steps: int, generator: Generator
+    model: Forecaster,
+    tracks: Tracks,
+    validation: Tracks,
+    steps: int,
+    generator: Generator,
+    noisy: bool = False,
 ) -> None:
-    """Train the linear layers with SOAP and the rest with Adam, and keep the best checkpoint."""
+    """Train the linear layers with SOAP and the rest with Adam, and keep the best checkpoint.
+
+    If `noisy`, half of the training and validation tracks have a tracker's error.
+    """
+    validation = tracked(validation, seeded(0), 0.5) if noisy else validation
     matrices = [part.weight for part in model.modules() if isinstance(part, nn.Linear)]
     rest = [one for one in model.parameters() if all(one is not other for other in matrices)]
     sl.train(
         model,
-        _batches(tracks, generator),
+        _batches(tracks, generator, noisy),
         steps=steps,
         optimizers=[_DecayingSoap(matrices, RATE), torch.optim.Adam(rest, RATE, fused=True)],
         validation=validation[:4],
@@ -99,9 +121,14 @@ def trial(
     )
     predict: Predict = constant_velocity
     if method != "constant velocity":
-        predict = model = Forecaster(predictor(method, generator)).to(where)
-        train(model, tracks, validation, steps, generator)
-    ade, fde = least_errors(predict, test).mean(0)
+        noisy = method == NOISY
+        predict = model = Forecaster(predictor("SPEN" if noisy else method, generator)).to(where)
+        train(model, tracks, validation, steps, generator, noisy)
     # The 90th percentile of a step's length, which those who stand still hardly affect.
     stride = test.past.diff(dim=1).norm(dim=-1).quantile(0.9)
-    return {"tracks": len(test.past), "stride": stride, "minADE": ade, "minFDE": fde}
+    # A track is interpolated if its last two observed steps agree within a millimetre.
+    straight = test.past[:, -3:].diff(n=2, dim=1)[:, 0].norm(dim=-1) < 1e-3
+    row = {"tracks": len(test.past), "stride": stride, "interpolated": straight.float().mean()}
+    for prefix, split in {"": test, "noisy_": tracked(test, seeded(0))}.items():
+        row[f"{prefix}minADE"], row[f"{prefix}minFDE"] = least_errors(predict, split).mean(0)
+    return row
