@@ -350,6 +350,37 @@ _ = chapter.run("halves", halves.trial, runs if study else [])
 if study and chapter.output:
     halves.draw(chapter.output / "halves.png", folder)
 
+# %% Tuning and running Fashion-MNIST by itself tags=["hide-cell", "nbval-ignore-output"]
+knobs = ["width", "descent", "steps", "learning_rate"]
+shared |= {"images": "Fashion-MNIST"}
+candidates = [
+    candidate
+    for method, *choice in [
+        (halves.SPEN, 16, 10, 1900, [0.005, 0.01]),
+        (halves.SPEN, 16, 5, 2700, [0.005, 0.01]),
+        (halves.HEADS, 256, 0, 6800, [0.0015, 0.003]),
+        (halves.HEADS, 128, 0, 11000, [0.0015, 0.003]),
+    ]
+    for candidate in grid(
+        method=method,
+        **dict(zip(knobs, choice, strict=True)),
+        **shared,
+        **held,
+    )
+]
+tuned = tuning.tune(
+    chapter,
+    "halves_fashion",
+    halves.trial,
+    candidates if study else [],
+    ["method"],
+    knobs,
+)
+runs = [
+    run for one in tuned for run in grid(**one, **shared, seed=chapter.seeds)
+]
+_ = chapter.run("halves_fashion", halves.trial, runs if study else [])
+
 # %% tags=["hide-input"]
 completed = chapter.recorded("halves")
 completed["model"] = completed.method + (completed.batch_size == 64).map(

@@ -29,7 +29,7 @@ def splits(name: str, folder: str, device: str = "cpu") -> list[Pair]:
     return [(upper, lower) for upper, lower in halves]
 
 
-def fit(method: str, data: Pair, width: int, seed: int, **options: Any) -> Any:
+def fit(method: str, data: Pair, width: int, seed: int, descent: int = 10, **options: Any) -> Any:
     """Train a method. The SPEN is the README's, and BOX is that as the paper has it."""
     g, dim = seeded(seed), data[1].shape[1]
     model: torch.nn.Module
@@ -37,7 +37,7 @@ def fit(method: str, data: Pair, width: int, seed: int, **options: Any) -> Any:
         model = sl.KHeads(dim, dim, K, width, generator=g)
     elif method == SPEN:
         energy = sl.HyperEnergy(dim, dim, width, generator=g)
-        model = sl.RandomizedSPEN(energy, sl.StratifiedStarts(K, dim))
+        model = sl.RandomizedSPEN(energy, sl.StratifiedStarts(K, dim), sl.GradientDescent(descent))
     else:
         plain = sl.MLPEnergy(dim, dim, width, local=0, region=sl.Box(), generator=g)
         model = sl.RandomizedSPEN(plain, sl.StratifiedStarts(K, dim))
@@ -60,6 +60,7 @@ def trial(
     batch_size: int,
     learning_rate: float,
     seed: int,
+    descent: int = 10,
     tuning: bool = False,
     folder: str = "",
     device: str = "cpu",
@@ -68,7 +69,7 @@ def trial(
     train, validation, test = splits(images, folder, device)
     start = time.process_time()
     options = {"steps": steps, "batch_size": batch_size, "learning_rate": learning_rate}
-    model = fit(method, train, width, seed, **options)
+    model = fit(method, train, width, seed, descent, **options)
     row = {"train_seconds": time.process_time() - start}
     if tuning:
         return row | {"validation": _cost(model, validation)}
