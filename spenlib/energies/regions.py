@@ -19,7 +19,8 @@ _TAIL = 0.01
 # a quarter of itself. Adam's usual step of 0.01 is too coarse for targets within that share.
 _FEWEST_TARGETS, _FINEST = 8, 0.01
 # Among more axes than this, nearly all of a box is far from every target. The draws then keep to
-# so many principal axes, which is enough for 256 stratified starts. The book has the comparison.
+# so many principal axes, which is enough for 256 stratified starts.
+# The book compares the two kinds of start at 32 and at 392 axes.
 MANY_AXES, _PRINCIPAL = 16, 8
 _ADVICE = "Build the model with a `region`, such as Box(low, high), that suits its predictions."
 

@@ -3,9 +3,12 @@
 import itertools
 import math
 
+import pytest
 import torch
 
+import spenlib as sl
 from spenlib.randomness import seeded
+from spenlib.structures.structure import as_structure
 
 
 def random_scores(shape, seed):
@@ -61,3 +64,28 @@ def brute_force(every):
     """Return an argmax function that tries every solution."""
     stack = torch.stack(every)
     return lambda scores: stack[[int(totals(one, stack).argmax()) for one in scores]]
+
+
+def assert_ranking(structure, scores, stacks, k):
+    """Check the k best and the argmax of a batch whose item i has the solutions ``stacks[i]``."""
+    argmax = as_structure(structure).argmax
+    ranked = [totals(*pair).sort(descending=True)[0] for pair in zip(scores, stacks, strict=True)]
+    if any(one[0] == -math.inf for one in ranked):
+        for use in (argmax, lambda scores: sl.k_best(scores, structure, k)):
+            with pytest.raises(ValueError, match="no feasible solution.* in batch item"):
+                use(scores)
+        return
+    found, values = sl.k_best(scores, structure, k)
+    best = argmax(scores)
+    assert found.shape == (len(scores), k, *scores.shape[1:])
+    assert found.dtype == values.dtype == scores.dtype
+    assert (values[:, 1:] <= values[:, :-1]).all()
+    for item, stack in enumerate(stacks):
+        expected = torch.cat([ranked[item], values.new_full((k,), -math.inf)])[:k]
+        torch.testing.assert_close(values[item], expected)
+        real = int(expected.isfinite().sum())
+        mine = torch.cat([best[item, None], found[item, :real]])
+        torch.testing.assert_close(totals(scores[item], mine), expected[[0, *range(real)]])
+        assert (mine[:, None] == stack).flatten(2).all(2).any(1).all()
+        assert len(found[item, :real].unique(dim=0)) == real
+        assert not found[item, real:].any()

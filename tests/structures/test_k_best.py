@@ -33,25 +33,7 @@ def assert_ranked(structure, solutions, k, seed):
     stacks = [torch.stack(one) for one in solutions]
     scores = random_scores((len(stacks), *stacks[0].shape[1:]), seed)
     scores = scores.float() if seed % 5 == 0 else scores
-    ranked = [totals(*pair).sort(descending=True)[0] for pair in zip(scores, stacks, strict=True)]
-    if any(one[0] == -math.inf for one in ranked):
-        with pytest.raises(ValueError, match="no feasible solution.* in batch item"):
-            sl.k_best(scores, structure, k)
-        return
-    found, values = sl.k_best(scores, structure, k)
-    best = getattr(structure, "argmax", structure)(scores)
-    assert found.shape == (len(scores), k, *scores.shape[1:])
-    assert found.dtype == values.dtype == scores.dtype
-    assert (values[:, 1:] <= values[:, :-1]).all()
-    for item, stack in enumerate(stacks):
-        expected = torch.cat([ranked[item], values.new_full((k,), -math.inf)])[:k]
-        torch.testing.assert_close(values[item], expected)
-        real = int(expected.isfinite().sum())
-        mine = torch.cat([best[item, None], found[item, :real]])
-        torch.testing.assert_close(totals(scores[item], mine), expected[[0, *range(real)]])
-        assert (mine[:, None] == stack).flatten(2).all(2).any(1).all()
-        assert len(found[item, :real].unique(dim=0)) == real
-        assert not found[item, real:].any()
+    every.assert_ranking(structure, scores, stacks, k)
 
 
 @given(small, st.integers(0, 4), counts, seeds)

@@ -1,7 +1,6 @@
 """Undirected graphs, cycles and parallel edges, against networkx."""
 
 import itertools
-import math
 import pickle
 
 import networkx as nx
@@ -12,7 +11,7 @@ from hypothesis import strategies as st
 
 import spenlib as sl
 from spenlib.randomness import seeded
-from tests.structures.enumeration import indicator, random_scores, totals
+from tests.structures.enumeration import assert_ranking, indicator, random_scores
 
 SQUARE = [(0, 1), (0, 2), (1, 2), (1, 3), (2, 3)]
 KINDS = [nx.Graph, nx.DiGraph, nx.MultiGraph, nx.MultiDiGraph]
@@ -57,21 +56,7 @@ def test_the_best_and_the_k_best_agree_with_networkx(kind, extra, k, seed):
     path = sl.ShortestPath(graph, *map(list, zip(*ends, strict=True)))
     scores = -random_scores((3, len(graph.edges)), seed).abs()
     stacks = [simple_paths(graph, *pair) for pair in ends]
-    ranked = [totals(*pair).sort(descending=True)[0] for pair in zip(scores, stacks, strict=True)]
-    if any(one[0] == -math.inf for one in ranked):
-        for use in (path.argmax, lambda scores: sl.k_best(scores, path, k)):
-            with pytest.raises(ValueError, match="no feasible solution.* in batch item"):
-                use(scores)
-        return
-    (found, values), best = sl.k_best(scores, path, k), path.argmax(scores)
-    for item, stack in enumerate(stacks):
-        expected = torch.cat([ranked[item], values.new_full((k,), -math.inf)])[:k]
-        torch.testing.assert_close(values[item], expected)
-        real = int(expected.isfinite().sum())
-        mine = torch.cat([best[item, None], found[item, :real]])
-        torch.testing.assert_close(totals(scores[item], mine), expected[[0, *range(real)]])
-        assert (mine[:, None] == stack).all(2).any(1).all()
-        assert len(found[item, :real].unique(dim=0)) == real
+    assert_ranking(path, scores, stacks, k)
 
 
 @pytest.mark.parametrize("unit", [1e-12, 1e9])

@@ -16,6 +16,7 @@ from torch import Tensor
 from spenlib.energies.jacobians import times
 from spenlib.estimators.inverse.functions import doubles
 from spenlib.estimators.inverse.search import SAME, Answers, Search
+from spenlib.estimators.tables import as_table, column_names
 
 Simulator = Callable[[np.ndarray], Any]
 # A shorter move, in standard deviations, is within the descent's own precision and earns no run.
@@ -23,6 +24,17 @@ _STILL = 1e-5
 # The ridge, as a share of the features' squared length. It keeps noise in two nearly equal runs
 # from passing for a slope. On the book's arm, 1e-8 did as well without noise, and worse with it.
 _RIDGE = 1e-5
+
+
+def by_name(simulator: Simulator, names: list[str]) -> Simulator:
+    """Return `simulator`, taking the named columns from any data frame that holds them all."""
+
+    def run(designs: np.ndarray) -> Any:
+        table = as_table(simulator(designs))
+        named = names and set(names) <= set(column_names(table))
+        return table.rename(columns=str)[names] if named else table
+
+    return run
 
 
 def _run(simulator: Simulator, designs: Tensor, columns: int) -> Tensor:

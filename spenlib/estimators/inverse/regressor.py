@@ -21,7 +21,7 @@ from spenlib.checks import check_count, check_device, check_fits, check_number
 from spenlib.estimators import storage
 from spenlib.estimators.base import SetEstimator
 from spenlib.estimators.inverse.axes import choose_axes
-from spenlib.estimators.inverse.correction import Simulator, corrected
+from spenlib.estimators.inverse.correction import Simulator, by_name, corrected
 from spenlib.estimators.inverse.functions import doubles, read_forward
 from spenlib.estimators.inverse.heads import Tandem, jittered
 from spenlib.estimators.inverse.model import InverseModel
@@ -244,9 +244,10 @@ class InverseRegressor(SetEstimator):
                 present pose. Then k is by default their number.
             simulator: The true forward map, if it is too costly to be `forward`. It is given a
                 NumPy array of allowed designs (M, D), and returns their outcomes (M, P) in the
-                order of X's columns. Each answer is run, corrected for what its row's runs showed,
-                and run again. The design of its best run is returned. A run that gives NaN for a
-                wanted outcome ends that answer's runs, and no other's.
+                order of X's columns, or a data frame with their names. Each answer is run,
+                corrected for what its row's runs showed, and run again. The design of its best run
+                is returned. A run that gives NaN for a wanted outcome ends that answer's runs, and
+                no other's.
             calls: The most runs of the simulator for each answer, by default 3. The last run only
                 checks, so one run measures and ranks the answers without moving them.
             return_error: Whether to return also the expected root mean squared error of each
@@ -295,7 +296,8 @@ class InverseRegressor(SetEstimator):
                     starts = model.heads(self._features(outcomes[rows])).view(len(rows), -1, dim)
                 found = search(rows, starts, k, restart=given is None)
                 if simulator is not None:
-                    found = corrected(search, rows, found, simulator, calls)
+                    run = by_name(simulator, self.columns_["X"])
+                    found = corrected(search, rows, found, run, calls)
                 missed[rows] |= misses(found.residuals.square(), tolerance).all(1)
                 errors = self._errors(found, search.x[rows], gaps[rows], measured=calls > 0)
                 result[rows.numpy()] = torch.cat([model.place_inside(found.designs), errors], -1)

@@ -1,5 +1,7 @@
 """A costly simulator, free outcomes, and the spread of answers under a constraint."""
 
+import copy
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -119,6 +121,17 @@ def test_the_simulator_sees_only_allowed_designs(learned):
     with pytest.warns(UserWarning, match="1 of 1 answers"):
         learned.predict(WANTED[:1], 1, lambda x, y: y[..., 2] - 5, simulator=simulator)
     assert batches == []
+
+
+def test_a_simulators_data_frame_is_read_by_name(given):
+    def table(y):
+        first, second = bent(y).T
+        return pd.DataFrame({"run": "done", "drag": second, "lift": first})
+
+    named = copy.copy(given)
+    named.columns_ = given.columns_ | {"X": ["lift", "drag"]}
+    expected = given.predict(WANTED, 2, simulator=bent)
+    np.testing.assert_array_equal(named.predict(WANTED, 2, simulator=table), expected)
 
 
 def test_a_measured_miss_brings_a_warning(learned):
