@@ -18,7 +18,7 @@ sphinx:
     autodoc_typehints: none
     bibtex_reference_style: author_year
     html_css_files: [book.css]
-    html_js_files: [book.js]
+    html_js_files: [book.js, download.js]
     html_static_path: [book/static]
     html_theme_options:
       navbar_persistent: []

@@ -39,4 +39,5 @@ parts:
       - file: book/departures
       - file: book/rerun
       - file: book/api
+      - file: book/contributing
       - file: book/bibliography

@@ -48,6 +48,8 @@ else:
         return InverseRegressor if name == "InverseRegressor" else SetRegressor
 
 
+__version__ = "0.2.0"
+
 __all__ = [
     "AnyLoss",
     "Binary",

@@ -78,7 +78,7 @@ def test(arguments: argparse.Namespace) -> None:
     one_thread = {"OMP_NUM_THREADS": "1", "SPENLIB_JOBS": "1"}
     _module(*parallel, **one_thread)
     build_book(arguments)
-    _module(*parallel, "tests/browser")
+    _module(*parallel, "tests/browser", "tests/tools/test_site.py")
     _module(*parallel, "--dist", "loadscope", "--nbval", "notebooks", **one_thread)
 
 

@@ -7,10 +7,11 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import nbformat
+from hatchling.builders.sdist import SdistBuilder
 from hatchling.builders.wheel import WheelBuilder
 
 from notebooks.support.parameters import ROOT
-from tools import notebooks, pages
+from tools import downloads, notebooks, pages
 
 
 def build(folder: Path, fresh: Iterable[Path] = ()) -> Path:
@@ -19,17 +20,21 @@ def build(folder: Path, fresh: Iterable[Path] = ()) -> Path:
     for stale in (source, folder / "html"):
         shutil.rmtree(stale, ignore_errors=True)
     shutil.copytree(ROOT / "book", source / "book")
+    shutil.copy(ROOT / "tools" / "download.js", source / "book" / "static")
+    for page in (source / "book").glob("*.md"):
+        page.write_text(pages.with_release(page.read_text("utf-8")), "utf-8")
     (source / "notebooks").mkdir()
     paths = {name: ROOT / "notebooks" / f"{name}.ipynb" for name in notebooks.names()}
     paths |= {path.stem: path for path in fresh}
     chapters = {name: nbformat.read(path, 4) for name, path in paths.items()}
-    reference = (ROOT / "book" / "api.md").read_text("utf-8")
+    reference = (source / "book" / "api.md").read_text("utf-8")
     (source / "book" / "api.md").write_text(pages.with_chapters(reference, chapters), "utf-8")
     for name, chapter in chapters.items():
         pages.prepare(chapter, pages.entries(reference))
         nbformat.write(chapter, source / "notebooks" / f"{name}.ipynb")
-    # The first chapter offers the wheel for download.
-    list(WheelBuilder(str(ROOT)).build(directory=str(source / "book"), versions=["standard"]))
+    # The pages offer the wheel and the source archive for download.
+    for kind in (WheelBuilder, SdistBuilder):
+        list(kind(str(ROOT)).build(directory=str(source / "book"), versions=["standard"]))
     for name in ("_config.yml", "_toc.yml"):
         shutil.copy(ROOT / name, source)
     builder = [sys.executable, "-c", "from jupyter_book.cli.main import main; main()"]
@@ -40,4 +45,8 @@ def build(folder: Path, fresh: Iterable[Path] = ()) -> Path:
     )
     if result.returncode:
         raise ValueError(f"the book did not build:\n{result.stderr}")
-    return (source / "_build" / "html").rename(folder / "html") / "index.html"
+    site = (source / "_build" / "html").rename(folder / "html")
+    for name, chapter in chapters.items():
+        download = downloads.as_on_page(chapter, site / "notebooks" / f"{name}.html")
+        nbformat.write(download, site / "_sources" / "notebooks" / f"{name}.ipynb")
+    return site / "index.html"

@@ -1,10 +1,12 @@
-"""What the book adds to its sources: labels on folds, and links to and from the reference."""
+"""What the book adds to its sources: the version, labels on folds, and links."""
 
 import re
 from collections.abc import Iterable, Mapping
 
 from nbformat import NotebookNode
 from nbformat.v4 import new_markdown_cell
+
+import spenlib
 
 _ENTRY = re.compile(r"^\.\. auto(?:class|function):: spenlib\.([\w.]+)\n(?:   :.*\n)*", re.M)
 
@@ -42,6 +44,12 @@ def _holds(cell: NotebookNode) -> str:
     raise ValueError(f"this folded cell needs a title, as in `# %% Set-up`:\n{cell.source}")
 
 
+def with_release(text: str) -> str:
+    """Put the version in the names of the downloads, and link "a clone" to the way to get one."""
+    text = text.replace("spenlib-VERSION", f"spenlib-{spenlib.__version__}")
+    return re.sub(r"\ba\s+clone\b", "{ref}`a clone <source>`", text)
+
+
 def prepare(notebook: NotebookNode, names: Iterable[str]) -> None:
     """Label a chapter's folds, and link it to the entries of the reference."""
     full = {name.rpartition(".")[2]: name for name in names}
@@ -55,6 +63,7 @@ def prepare(notebook: NotebookNode, names: Iterable[str]) -> None:
     for cell in notebook.cells:
         if cell.cell_type == "markdown":
             cell.source = re.sub(r"(?<![`}\w])`(?:sl\.)?(\w+)`(?![`\]])", linked, cell.source)
+            cell.source = with_release(cell.source)
         elif not is_visible(cell):
             label = dict.fromkeys(["code_prompt_show", "code_prompt_hide"], _holds(cell))
             cell.metadata["mystnb"] = label | cell.metadata.get("mystnb", {})
