@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tarfile
 import venv
 import zipfile
 from pathlib import Path
@@ -128,9 +129,7 @@ def test_the_wheel_is_lean_imports_whole_and_runs_the_readme(checkout, tmp_path)
 def test_chapters_run_as_downloaded_with_the_wheel_and_matplotlib(checkout, tmp_path):
     run(sys.executable, "-m", "hatchling", "build", "-t", "wheel", cwd=checkout)
     (wheel,) = (checkout / "dist").iterdir()
-    assert f'pip install "./{wheel.name}[plot]"' in (
-        ROOT / "notebooks/getting_started.py"
-    ).read_text("utf-8")
+    assert wheel.name == f"spenlib-{sl.__version__}-py3-none-any.whl"
     for path in ROOT.glob("notebooks/*.ipynb"):
         if "This chapter runs as downloaded" in path.read_text("utf-8"):
             shutil.copy(path, tmp_path)
@@ -140,6 +139,40 @@ def test_chapters_run_as_downloaded_with_the_wheel_and_matplotlib(checkout, tmp_
     install_and_run(f"{wheel}[plot]", script, tmp_path / "new env", BOOK_TOOLS - {"matplotlib"})
 
 
+def archived(folder, destination):
+    """Build the source archive of a folder, and return its files."""
+    run(sys.executable, "-m", "hatchling", "build", "-t", "sdist", "-d", destination, cwd=folder)
+    with tarfile.open(destination / f"spenlib-{sl.__version__}.tar.gz") as archive:
+        return {name.partition("/")[2] for name in archive.getnames()}
+
+
+@pytest.mark.skipif(not (shutil.which("git") and (ROOT / ".git").exists()), reason="needs git")
+def test_the_source_archive_holds_every_tracked_file(tmp_path):
+    tracked = subprocess.check_output(["git", "ls-files"], cwd=ROOT, text=True).splitlines()
+    assert not set(tracked) - archived(ROOT, tmp_path)
+
+
+def test_the_source_archive_holds_nothing_ignored_or_private(checkout, tmp_path):
+    (checkout / ".gitignore").write_text("ignored.py\n")
+    before = archived(checkout, tmp_path)
+    for name in [
+        ".env",
+        "notes.md",
+        "_runs/book/source/book/api.md",
+        "book/results/.token",
+        "data/patients.csv",
+        "notebooks/.ipynb_checkpoints/theory-checkpoint.ipynb",
+        "notebooks/ignored.py",
+        "notebooks/patients.csv",
+        "notebooks/patients.safetensors",
+        "spenlib/__pycache__/oracle.pyc",
+    ]:
+        (checkout / name).parent.mkdir(parents=True, exist_ok=True)
+        (checkout / name).touch()
+    assert archived(checkout, tmp_path) == before
+
+
+@pytest.mark.skipif(not shutil.which("git"), reason="needs git")
 def test_an_install_from_git_trains_table_1(checkout, tmp_path):
     run("git", "init", cwd=checkout)
     run("git", "add", ".", cwd=checkout)
