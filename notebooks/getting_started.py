@@ -150,8 +150,9 @@ claim(
 #
 # 1. Fit with `k=1`. What does it predict for the middling row, and how far from the truth is it for a typical test row?
 # 2. Your own table may have text or gaps. Add a column of text, knock out some values, and fit again in a scikit-learn pipeline.
-#
-# **Solution to exercise 1.** One answer must be the mean. For an order in the early afternoon, that is a time at which nothing arrives. The median error is far above that of the likelier of two answers.
+
+# %% [markdown]
+# **Solution 1.** One answer must be the mean. For an order in the early afternoon, that is a time at which nothing arrives. Even on a typical row, its error is above that of the likelier of two answers.
 
 # %% Solution to exercise 1 tags=["hide-cell", "nbval-ignore-output"]
 single = sl.SetRegressor(k=1, random_state=seed).fit(X_train, y_train)
@@ -161,7 +162,7 @@ for one in (single, model):
     print(f"median error with k={one.k}: {errors.median():.2g}")
 
 # %% [markdown]
-# **Solution to exercise 2.** `SetRegressor` takes numbers only. So the pipeline first turns the text into a column for each value, and fills each gap with its column's mean.
+# **Solution 2.** `SetRegressor` takes numbers only. So the pipeline first turns the text into a column for each value, and fills each gap with its column's mean.
 
 # %% Solution to exercise 2 tags=["hide-cell", "nbval-ignore-output"]
 from sklearn.compose import make_column_transformer

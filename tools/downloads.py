@@ -7,6 +7,7 @@ them all on the page, so the page's prose is turned back into Markdown.
 import base64
 import copy
 import mimetypes
+import re
 from collections.abc import Iterator
 from itertools import groupby
 from pathlib import Path
@@ -19,7 +20,7 @@ from nbformat.v4 import new_markdown_cell
 
 
 class _Markdown(MarkdownConverter):
-    """Writes formulas between dollar signs, and captions as paragraphs."""
+    """Writes formulas between dollar signs, captions as paragraphs, and solutions in folds."""
 
     def convert_span(self, el: Any, text: str, parent_tags: Any) -> str:
         return f"${el.text[2:-2]}$" if "math" in el.get("class", ()) else text
@@ -35,7 +36,10 @@ class _Markdown(MarkdownConverter):
     def convert_caption(self, el: Any, text: str, parent_tags: Any) -> str:
         return f"\n\n{text.strip()}\n\n"
 
-    convert_summary = convert_caption
+    def convert_p(self, el: Any, text: str, parent_tags: Any) -> str:
+        paragraph = super().convert_p(el, text, parent_tags)  # type: ignore[misc]
+        fold = r"<details><summary>\1</summary>\n\n\2\n\n</details>"
+        return re.sub(r"\*\*(Solution \d+\.)\*\* (.*)", fold, paragraph)
 
     def escape(self, text: str, parent_tags: Any) -> str:
         return super().escape(text, parent_tags).replace("$", r"\$").replace("<", "&lt;")
@@ -59,7 +63,8 @@ def _article(page: Path) -> Any:
     article: Any = BeautifulSoup(page.read_bytes(), "html.parser").article
     for part in article.select(".headerlink, .caption-number"):
         part.decompose()
-    for part in article.select("section, a[href^='#']"):
+    # In Jupyter, a link that is set as code does not look like a link.
+    for part in article.select("section, a[href^='#'], a code"):
         part.unwrap()
     # download.js finds the links into the site by their leading "../".
     for link in article.select("a.internal:not([href^='../'])"):
@@ -67,10 +72,22 @@ def _article(page: Path) -> Any:
     return article
 
 
+def _still(sliders: str) -> str:
+    """Keep one frame. Jupyter strips the sliders from a stored output, and would show all."""
+    soup: Any = BeautifulSoup(sliders, "html.parser")
+    for part in soup.select(".frame:not(.shown), label, button"):
+        part.decompose()
+    soup.figcaption.append(" Run the chapter to get the sliders.")
+    return str(soup)
+
+
 def _code(cell: NotebookNode) -> NotebookNode:
     """Fold a code cell as the page does, and drop the outputs that only carry glued values."""
     cell = copy.deepcopy(cell)
     cell.outputs = [one for one in cell.outputs if "scrapbook" not in one.get("metadata", {})]
+    for data in (output.get("data", {}) for output in cell.outputs):
+        if 'class="sliders"' in data.get("text/html", ""):
+            data["text/html"] = _still(data["text/html"])
     label = cell.metadata.pop("mystnb", {}).get("code_prompt_show")
     if label:
         # Jupyter shows the first line of a folded cell.

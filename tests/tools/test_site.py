@@ -69,7 +69,12 @@ def test_a_download_is_valid_and_keeps_the_code_and_its_outputs(name):
     code = ([cell for cell in one.cells if cell.cell_type == "code"] for one in (given, source))
     for cell, original in zip(*code, strict=True):
         assert cell.source.endswith(original.source)
-        assert cell.outputs == [one for one in original.outputs if "scrapbook" not in str(one)]
+        shown = [one for one in original.outputs if "scrapbook" not in one.get("metadata", ())]
+        for output, stored in zip(cell.outputs, shown, strict=True):
+            if 'class="sliders"' in stored.get("data", {}).get("text/html", ""):
+                assert len(parsed(output.data["text/html"]).select("img")) == 1
+            else:
+                assert output == stored
     for cell in given.cells:
         assert set(re.findall(r"attachment:([\w.-]+)", cell.source)) == set(
             cell.get("attachments", ())
