@@ -122,7 +122,7 @@ np.testing.assert_array_equal(loaded.predict(X_test), sets)
 print(f"Saved as {saved}")
 
 # %% [markdown]
-# Last, we check the model on the test rows. The first check holds for the deliveries. On a table whose target has only one likely value, it may not.
+# Last, we check the model on the test rows. The first check is set for the deliveries, and a noisier table may fail it.
 
 
 # %% tags=["hide-input"]
