@@ -42,7 +42,8 @@ class _Markdown(MarkdownConverter):
         return re.sub(r"\*\*(Solution \d+\.)\*\* (.*)", fold, paragraph)
 
     def escape(self, text: str, parent_tags: Any) -> str:
-        return super().escape(text, parent_tags).replace("$", r"\$").replace("<", "&lt;")
+        text = super().escape(text, parent_tags)  # type: ignore[misc]
+        return text.replace("$", r"\$").replace("<", "&lt;")
 
 
 def _prose(parts: list[Any], page: Path) -> NotebookNode:
