@@ -21,7 +21,7 @@ RECORDED = ROOT / "book" / "results"
 
 def _commit() -> str:
     try:
-        command = ["git", "describe", "--always", "--dirty", "--abbrev=12"]
+        command = ["git", "--git-dir=.git", "describe", "--always", "--dirty", "--abbrev=12"]
         return subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout.strip()
     except FileNotFoundError:
         return ""
