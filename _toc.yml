@@ -17,21 +17,25 @@ parts:
       - file: notebooks/sorting
       - file: notebooks/knn
       - file: notebooks/learned_noise
-  - caption: Beyond the papers
+  - caption: Methods to learn
     chapters:
       - file: notebooks/reaching_the_floor
+      - file: notebooks/rules
       - file: notebooks/decisions
       - file: notebooks/multilabel
-      - file: notebooks/taggers_and_routes
       - file: notebooks/diverse_discrete
-      - file: notebooks/rules
-      - file: notebooks/large_study
+  - caption: Guides to use
+    chapters:
       - file: notebooks/own_data
-      - file: notebooks/tables_study
       - file: notebooks/inverse
+      - file: notebooks/taggers_and_routes
+      - file: notebooks/extending
+  - caption: Comparisons to check
+    chapters:
+      - file: notebooks/large_study
+      - file: notebooks/tables_study
       - file: notebooks/inverse_study
       - file: notebooks/pedestrians
-      - file: notebooks/extending
       - file: notebooks/speed
   - caption: Reference
     chapters:
