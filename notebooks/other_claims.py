@@ -65,32 +65,46 @@ for recipe in tuned("table1", main_cells, 0) + tuned(
 ):
     relu = ", ReLU" if recipe.get("activation") == "relu" else ""
     recipes[f"{recipe['method']}, {recipe['energy']}{relu}"] = recipe
-recipes["SMLE, MLP, flat start"] = recipes["SMLE, MLP"] | {
-    "sharpness": 0.5,
-    "learning_rate": 1e-3,
+ablations = {
+    "flat start": {"sharpness": 0.5},
+    "low rate": {"learning_rate": 1e-3},
+    "flat start, low rate": {"sharpness": 0.5, "learning_rate": 1e-3},
 }
+for name, change in ablations.items():
+    recipes[f"SMLE, MLP, {name}"] = recipes["SMLE, MLP"] | change
 for variant in set(variants) - {"all", *recipes}:
     raise unknown("variant", variant, recipes)
+
+
+def many_starts(device):
+    x = clusters.held_out("test", device)[0][:200]
+    return x, sl.UniformStarts(500, 2)(x, generator=seeded(0))
+
+
+def two_peaks(x, points):
+    """Say whether each mode has over twice the midpoint's points within σ."""
+    modes = clusters.MIXTURE.means(x)
+    places = torch.cat([modes, modes.mean(1, keepdim=True)], 1)
+    counts = (torch.cdist(places, points) < clusters.MIXTURE.sigma).sum(-1)
+    return counts[:, :2].amin(1) > 2 * counts[:, 2]
+
+
+def percent(holds):
+    return 100 * holds.float().mean().item()
 
 
 def measure(variant, device, **recipe):
     model, _ = clusters.fit(device=device, **recipe)
     x, y = (part[:1000] for part in clusters.held_out("test", device))
-    modes, predictions = (
-        clusters.MIXTURE.means(x),
-        model(x, generator=seeded(0)),
-    )
-    single = landscapes.count_minima(model.energy, x) == 1
-    # A set is bimodal if each mode has a prediction nearer to it than to the midpoint.
-    nearest = torch.cdist(
-        predictions, torch.cat([modes, modes.mean(1, True)], 1)
-    ).argmin(-1)
-    bimodal = (nearest == 0).any(1) & (nearest == 1).any(1)
+    few, starts = many_starts(device)
+    single = landscapes.count_minima(model.energy, few) == 1
+    with torch.no_grad():
+        split = two_peaks(few, model(few, start=starts))
     row = {
         "cost": clusters.cost(model, x, y),
-        "one minimum": 100 * single.float().mean().item(),
-        "one minimum, bimodal set": 100
-        * (single & bimodal).float().mean().item(),
+        "one minimum": percent(single),
+        "two peaks": percent(split),
+        "one minimum, two peaks": percent(single & split),
     }
     if recipe["method"] == "SMLE":
         start = model.starts(x, generator=seeded(0))
@@ -151,7 +165,7 @@ columns = {
     "recorded": groups.cost.agg(interval, 4),
     "this run": live.groupby("variant").cost.agg(interval, 4),
     "one minimum (%)": groups["one minimum"].agg(interval, 0),
-    "and both modes (%)": groups["one minimum, bimodal set"].agg(interval, 0),
+    "and two peaks (%)": groups["one minimum, two peaks"].agg(interval, 0),
 }
 table(
     pd.DataFrame(columns, groups.size().index),
@@ -167,7 +181,7 @@ chapter.claim(
 )
 extra = costs["E2E, MLP, ReLU"] - costs["E2E, MLP"]
 chapter.claim("ReLU costs more than softplus.", positive(extra))
-flat = costs["SMLE, MLP, flat start"]
+flat = costs["SMLE, MLP, flat start, low rate"]
 midpoint = chapter.recorded("floors").set_index("k")["best points"][1]
 chapter.claim("a flat start costs more.", positive(flat - costs["SMLE, MLP"]))
 chapter.claim("it costs less than the midpoint.", positive(midpoint - flat))
