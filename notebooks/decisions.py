@@ -146,11 +146,11 @@ chapter.claim(
 # On most days the two kinds of model choose paths that take about equally long. To see how they can differ, we pick the two test days on which each
 # gains most over the other.
 
-# %% mystnb={"figure": {"caption": "Paths from the top left to the bottom right. Darker roads were slower that day, and each title gives the two models' regret. The upper row has direct loss's best days against least squares, and the lower row its worst."}, "image": {"alt": "Four grids of grey roads. On each, a blue path for direct loss, an orange one for least squares and a pale green band for the best in hindsight run from corner to corner."}} tags=["hide-input"]
+# %% mystnb={"figure": {"caption": "Paths from the top left to the bottom right. Darker roads were slower that day, the best path is that in hindsight, and each title gives the two models' regret. The upper row has direct loss's best days against least squares, and the lower row its worst."}, "image": {"alt": "Four grids of grey roads. On each, a blue path for direct loss, an orange one for least squares and a pale green band for the best in hindsight run from corner to corner."}} tags=["hide-input"]
 routes = {
     "direct loss": town.argmax(models["DirectLoss"](x_test)),
     "least squares": town.argmax(models["least squares"](x_test)),
-    "best in hindsight": town.argmax(-costs_test),
+    "best": town.argmax(-costs_test),
 }
 times = torch.stack([(y * costs_test).sum(1) for y in routes.values()], 1)
 lost = 100 * (times[:, :2] / times[:, 2:] - 1)
@@ -170,7 +170,7 @@ styles = [
         },
     ),
 ]
-figure, panels = plt.subplots(2, 2, figsize=(5.5, 5.4))
+figure, panels = plt.subplots(2, 2, figsize=(5.5, 5.9))
 for panel, day in zip(panels.flat, order[[0, 1, -1, -2]], strict=True):
     slowness = (costs_test[day] / costs_test[day].max()).numpy()
     streets = LineCollection(
@@ -180,7 +180,7 @@ for panel, day in zip(panels.flat, order[[0, 1, -1, -2]], strict=True):
     for (name, y), (shift, style) in zip(routes.items(), styles, strict=True):
         points = np.unique(roads[y[day].bool()].reshape(-1, 2), axis=0)
         panel.plot(*(points + [shift, -shift]).T, label=name, **style)
-    title = "direct {:.0f}%, squares {:.0f}%".format(*lost[day])
+    title = "direct {:.0f}%,\nleast squares {:.0f}%".format(*lost[day])
     panel.set(aspect=1, xlim=(-0.4, 4.4), ylim=(4.4, -0.4), title=title)
     panel.axis("off")
 figure.colorbar(
@@ -208,7 +208,8 @@ plt.show()
 #
 # Each method tries twelve settings on the validation days of another town. For least squares they are ridge penalties. For the others they are four
 # learning rates, times three weight penalties or three choices of $\epsilon$. Those that use noise draw ten samples, and all keep their best
-# checkpoint on 1,000 validation days. The last row is `DirectLoss(town)` as it comes, with one sample, and only the learning rate is chosen for it.
+# checkpoint on 1,000 validation days. The row *direct, defaults* is `DirectLoss(town)` as it comes, with one sample, and only the learning rate is chosen for it. The row
+# *true mean costs* routes by the costs that made the data, before their random factors. No model can beat it on average.
 
 # %% The study tags=["hide-cell", "nbval-ignore-output"]
 tasks, keys = ["standard", "floods"], ["task", "method"]
@@ -264,7 +265,7 @@ def above(rows, rival):
     return 100 * (rows.div(rows[rival], axis=0) - 1)
 
 
-figure, panels = plt.subplots(2, figsize=(5.5, 4.8))
+figure, panels = plt.subplots(2, figsize=(5.5, 5.4))
 for panel, (task, rows) in zip(panels, regrets.items(), strict=True):
     excess = above(rows, "SPO+").drop(columns="SPO+")
     panel.errorbar(
@@ -310,7 +311,7 @@ chapter.glue(
 # %% [markdown]
 # **On the standard grid, direct loss matches the best rival and does not beat it.** At its defaults, its regret differs from that rival's by
 # {glue:text}`gap` percent of it. What matters here is to train on the decision at all, for least squares has {glue:text}`squares` percent more regret
-# than SPO+. Some noise is needed, but learning its level does harm.
+# than SPO+. Fixed noise does better than none, and also better than noise whose level is learned.
 #
 # **With floods, direct loss wins, if $\epsilon$ is tuned.** With fixed noise its regret is {glue:text}`flood_gain` percent below that of SPO+, while
 # PFYL's is {glue:text}`flood_pfyl` percent above. PFYL imitates the path that is usually best, and cannot know that a rare flood is ruinous. The
@@ -352,12 +353,20 @@ spo = {
 chapter.claim(
     "at degrees 1 and 2, SPO+ beats them.", all(map(positive, spo.values()))
 )
+square = by_seed(grids[grids.degree == 2], "regret", "method")
+chapter.claim(
+    "at degree 2, so does least squares.",
+    positive(above(square, "least squares")[DEFAULTS]),
+)
+larger = above(by_seed(grids[grids.side == 10], "regret", "method"), "PFYL")
+chapter.claim("in the larger town, PFYL does.", positive(larger[DEFAULTS]))
 seconds = grids.groupby("method").cpu_seconds.mean()
 chapter.glue(
     linear=interval(linear, 1),
     steep=interval(-steep, 1),
     spo_1=interval(spo[1], 1),
     spo_2=interval(spo[2], 1),
+    larger=interval(larger[DEFAULTS], 1),
     our_seconds=seconds[DEFAULTS],
     spo_seconds=seconds["SPO+"],
     squares_seconds=seconds["least squares"],
@@ -365,7 +374,9 @@ chapter.glue(
 
 # %% [markdown]
 # Where the linear model is right, least squares is the best of all, since it learns from every road on every day. Direct loss then has
-# {glue:text}`linear` percent more regret. **SPO+ also beats our defaults where the costs are nearly linear**: ours is {glue:text}`spo_1` percent higher at degree 1, and {glue:text}`spo_2` percent at degree 2. The further the costs are from linear, the more it pays to train on the decision, and at degree 6 direct
+# {glue:text}`linear` percent more regret. **SPO+ also beats our defaults where the costs are nearly linear**: our regret is {glue:text}`spo_1` percent higher at degree 1, and {glue:text}`spo_2` percent at degree 2, where least squares is ahead of us too. **In the larger town PFYL beats them**, and ours is {glue:text}`larger` percent higher.
+#
+# The further the costs are from linear, the more it pays to train on the decision, and at degree 6 direct
 # loss has {glue:text}`steep` percent less regret than the best rival. On average over these grids, a run takes {glue:text}`our_seconds:.2f` s of CPU time with direct loss, {glue:text}`spo_seconds:.2f` s with SPO+ and
 # {glue:text}`squares_seconds:.2f` s with least squares. {doc}`speed` times a training step beside PyEPO's.
 #
@@ -375,24 +386,27 @@ chapter.glue(
 # 2. A navigation app offers three routes. What is the regret of the best of the model's three favourites, in hindsight?
 # 3. Measure the costs in a unit a thousand times as large. Which of `by_hand` and `DirectLoss` still learns, and why?
 
+# %% [markdown]
+# **Solution 1.** A score of $-\infty$ forbids its road. Road 0 is one of the two ways out of the first crossing, so closing it is costly.
+
 # %% Solution to exercise 1 tags=["hide-cell", "nbval-ignore-output"]
-# A score of -inf forbids its edge. Road 0 is one of the two ways out of the
-# first crossing, so closing it is costly.
 scores = models["DirectLoss"](x_test)
 closed = scores.index_fill(1, torch.tensor(0), -torch.inf)
 print(f"road 0 is used on {town.argmax(closed)[:, 0].sum():.0f} days")
 print(f"regret {regret(closed):.1f}% in place of {regret(scores):.1f}%")
 
+# %% [markdown]
+# **Solution 2.** This is the Oracle-3 cost. Much of the regret comes from near ties, which the random factors decide, so a few more routes remove much of it.
+
 # %% Solution to exercise 2 tags=["hide-cell", "nbval-ignore-output"]
-# This is the Oracle-3 cost. Much of the regret comes from near ties, which
-# the random factors decide, so a few more routes remove much of it.
 found, _ = sl.k_best(scores, town, 3)
 paid = (found * costs_test[:, None]).sum(2).amin(1).sum()
 print(f"{100 * (paid / times[:, 2].sum() - 1):.1f}%")
 
+# %% [markdown]
+# **Solution 3.** Only `DirectLoss` does. With a fixed $\epsilon$, the tiny costs almost never change a path, and so the gradient is nearly always zero. The default $\epsilon$ grows to match them.
+
 # %% Solution to exercise 3 tags=["hide-cell", "nbval-ignore-output"]
-# With a fixed epsilon, the tiny costs almost never change a path, and so the
-# gradient is nearly always zero. The default epsilon grows to match them.
 for name, loss in {"by hand": by_hand, "library": sl.DirectLoss(town)}.items():
     model = fit(lambda scores, costs, loss=loss: loss(scores, costs / 1000))
     print(f"{name}: regret {regret(model(x_test)):.1f}%")

@@ -125,7 +125,7 @@ answers = sl.distinct_argmax(score_sets(x), matching)
 
 # %% mystnb={"figure": {"caption": "The answers for one list of numbers, with each number's place against its size. Some score sets have learned to sort upwards and some downwards. Where two agree, the later one gives its next best answer."}, "image": {"alt": "A row of small scatter plots, one for each answer. The dots lie along a rising or a falling diagonal, in some with two neighbours swapped."}} tags=["hide-input"]
 figure, panels = plt.subplots(
-    1, k, figsize=(5.5, 1.9), sharey=True, squeeze=False
+    1, k, figsize=(5.5, 2.2), sharey=True, squeeze=False
 )
 places = 1 + answers[0].argmax(-1)[:, x[0].argsort()]
 for index, panel in enumerate(panels[0]):
@@ -234,12 +234,12 @@ for method, way, title in [(BEST, BEST, "best"), (SETS, DISTINCT, "set")]:
     lowers.append(diverse.answers(model, upper[:, 0], way)[..., 1])
     closest = (lowers[-1] != lower).sum(-1).argmin(1)
     boxed.append(torch.nn.functional.one_hot(closest, k))
-    titles += [f"{title} {index + 1}" for index in range(k)]
+    titles += [f"{title}\n{index + 1}" for index in range(k)]
 lowers = torch.cat([lower, *lowers], 1)
 images = torch.cat([0.5 * upper.expand_as(lowers), lowers], -1)
 boxed = torch.cat([0 * boxed[0][:, :1], *boxed], 1)
 plots.image_rows(images.unflatten(-1, (8, 8)), titles, boxed)
-plt.gcf().set_size_inches(5.5, 4)
+plt.gcf().set_size_inches(5.5, 4.2)
 plt.show()
 
 # %% tags=["hide-input"]
@@ -297,24 +297,29 @@ chapter.glue(
 #    and values 3, 4, 5 and 7.
 # 3. Average the worked example's K score sets into one, and take its K best. How many positions are wrong now?
 
+# %% [markdown]
+# **Solution 1.** It returns the K best of that set, in order, because each copy takes the best answer that is left.
+
 # %% Solution to exercise 1 tags=["hide-cell"]
-# The K best of that set, in order.
 scores = torch.randn(8, 5, 5)
 copies = sl.distinct_argmax(scores[:, None].expand(-1, k, -1, -1), matching)
 found, _ = sl.k_best(scores, matching, k)
 chapter.claim("they are the K best.", torch.equal(copies, found))
 
+# %% [markdown]
+# **Solution 2.** Any exact solver will do. With four items, this one can try every packing.
+
 # %% Solution to exercise 2 tags=["hide-cell"]
-# Any exact solver will do. With four items, this one can try every packing.
 packs = torch.cartesian_prod(*[torch.tensor([0.0, 1])] * 4)
 packs = packs[packs @ torch.tensor([2.0, 3, 4, 5]) <= 7]
 worth = torch.tensor([[3.0, 4, 5, 7]])
 found, values = sl.k_best(worth, lambda s: packs[(s @ packs.T).argmax(1)], 3)
 print(found[0].int().tolist(), values[0].tolist())
 
+# %% [markdown]
+# **Solution 3.** Most of them. The average leans one way, or mixes the two, and its K best are all small changes to that one order. They cannot cover both sides of the coin.
+
 # %% Solution to exercise 3 tags=["hide-cell", "nbval-ignore-output"]
-# Many. The average leans one way, or mixes the two, and its K best are all
-# small changes to that one order. They cannot cover both sides of the coin.
 found, _ = sl.k_best(score_sets(x).mean(1), matching, k)
 print(f"{diverse.judge(found, y)['wrong']:.0f}% wrong")
 

@@ -5,7 +5,7 @@
 #
 # Every model in this book is made of a few parts, and you can replace any of them. Here is a whole example of each. As elsewhere, `B` is the size of a batch, `K` the number of answers and `D` the size of each.
 #
-# The first four share one problem. A ship knows only its distance $x$ from a lighthouse at the origin, so it may be anywhere on a circle. We want six guesses that cover that circle.
+# The first five share one problem. A ship knows only its distance $x$ from a lighthouse at the origin, so it may be anywhere on a circle. We want six guesses that cover that circle.
 
 # %% tags=["parameters"]
 seed = 0
@@ -56,6 +56,9 @@ anywhere = sl.UniformStarts(6, 2, region=sl.Box(-2, 2))
 plain = fit("energy", Ring(), anywhere, sl.GradientDescent(5, step_size=0.3))
 
 # %% [markdown]
+# A `step_size` that you give for your own energy applies to $y$ as it is. Left out, it is fitted to the energy's slope across the `region`, so that metres and millimetres train alike. To run a large network on `x` once
+# instead of at every step, pass it to `RandomizedSPEN` as `encoder`.
+#
 # ## An energy in closed form
 #
 # A descent asks for the slope many times for the same $x$. If you know that slope, subclass `ClosedFormEnergy`. Its method `condition` does the work on $x$ once, and returns a `Landscape` of two
@@ -130,6 +133,34 @@ class Heun(nn.Module):
 
 heun = fit("optimizer", FastRing(), Spokes(), Heun())
 north = heun(x[:100], constraint=lambda x, y: (-y[..., 1]).relu())
+
+# %% [markdown]
+# ## A cost
+#
+# A cost maps two tensors of shape `(..., D)` to `(...)`. By default it is the squared distance. Suppose that only the ship's latitude matters, which is the second axis. `train` passes on to the loss whatever
+# `loss_options` returns for the share of training that is done. Here the starts are learned, so they are free to line up from south to north.
+
+
+# %% tags=["nbval-ignore-output"]
+def latitude(predictions, targets):
+    return (predictions - targets)[..., 1].abs()
+
+
+starts = sl.LearnedStarts(6, 2, region=sl.Box(-2, 2))
+optimizer = sl.GradientDescent(5, step_size=0.3)
+lined = sl.RandomizedSPEN(FastRing(), starts, optimizer).to(device)
+sl.train(
+    lined,
+    (x[500:], y[500:]),
+    steps=steps,
+    learning_rate=0.05,
+    loss_options=lambda done: {"cost": latitude},
+)
+errors = [
+    sl.oracle_cost(model(x[:500]), y[:500], cost=latitude)
+    for model in (lined, spokes)
+]
+print("error in latitude {:.2f}, and with spokes {:.2f}".format(*errors))
 
 # %% [markdown]
 # ## A solver
@@ -223,6 +254,7 @@ claim(
     costs["optimizer"] < 1.2 * costs["starts"],
 )
 claim("it obeys a constraint.", north[..., 1].min() > -1e-4)
+claim("training on the latitude lowers its error.", errors[0] < errors[1])
 claim(
     "the learned packing halves the regret.",
     regret(packed) < regret(blind) / 2,
@@ -238,11 +270,16 @@ claim(
 # 1. The best radius for the spokes is not the circle's. What did the model learn, and why is it under 1?
 # 2. The solver avoids any item whose score is minus infinity, so `k_best` can use it. List the three best packings of the first row, and check them against every subset.
 
+# %% [markdown]
+# **Solution 1.** Each guess serves a sixth of the circle, and does best at the centroid of that arc. For the half-angle $a = \pi / 6$, the centroid's radius is $\sin(a) / a$. This short training
+# comes near to that.
+
 # %% Solution to exercise 1 tags=["hide-cell", "nbval-ignore-output"]
-# Each guess serves a sixth of the circle, and does best at the centroid of
-# that arc, whose radius is sin(a) / a for a = pi / 6.
 ratio = spokes(x).norm(dim=-1).mean() / x.mean()
 print(f"learned {ratio:.2f}, centroid {torch.tensor(1 / 6).sinc():.2f}")
+
+# %% [markdown]
+# **Solution 2.** `k_best` forbids items and calls the solver again, so it needs nothing but the function. Its totals are the three highest of all the allowed subsets.
 
 # %% Solution to exercise 2 tags=["hide-cell"]
 found, totals = sl.k_best(values[:1], knapsack, 3)

@@ -11,7 +11,7 @@ seed = 0
 device = "cpu"
 steps = 600
 learning_rate = 0.02
-columns = 3
+columns = 2
 
 # %%
 import matplotlib.pyplot as plt
@@ -355,19 +355,20 @@ claim("the MLP has a ridge for over 80% of inputs.", ridge["MLP"] > 0.8)
 claim("over 95% of GMM descents end at a minimum.", settled["GMM"] > 0.95)
 
 # %% [markdown]
-# The top row matches the paper. The bottom row does not: the paper's MLP energy has one basin that spans both clusters, and ours has two. Our
-# first layer starts steep, with the kink of every unit inside the square. {doc}`other_claims` shows what a flat start does.
+# The top row matches the paper. The bottom row does not: the paper's MLP energy has one basin that spans both clusters, and ours has two.
+# {doc}`other_claims` shows that a low learning rate gives us one basin too.
 #
 # ## Exercises
 #
 # 1. Leave out the accept step, and sample a standard normal with $h = 1.2$. How wrong is the variance?
 # 2. Check numerically that leapfrog is reversible.
 
+# %% [markdown]
+# **Solution 1.** On this energy, leapfrog keeps $r^2 + (1 - h^2/4)\, y^2$ exactly, in place of $r^2 + y^2$. So without the accept step the variance is $1 / (1 - h^2/4)$, which is over half again too
+# large.
+
+
 # %% Solution to exercise 1 tags=["hide-cell", "nbval-ignore-output"]
-# On this energy leapfrog keeps r² + (1 - h²/4) y² exactly, in place of
-# r² + y². So without the test the variance is 1 / (1 - h²/4), or 1.56.
-
-
 def standard(y):
     return y.square().sum(-1) / 2
 
@@ -379,8 +380,10 @@ for _ in range(50):
     untested, _ = leapfrog(standard, untested, kick, h=1.2, count=1)
 print(f"with the test {tested.var():.2f}, without {untested.var():.2f}")
 
+# %% [markdown]
+# **Solution 2.** Slide, reverse the momentum, and slide again. The puck comes back to its start, up to rounding.
+
 # %% Solution to exercise 2 tags=["hide-cell"]
-# Slide, reverse the momentum, and slide again. Only rounding is left.
 here, kick = torch.randn(2, 5, 2, dtype=torch.float64)
 there, momentum = leapfrog(banana, here, kick, h=0.1, count=20)
 back, _ = leapfrog(banana, there, -momentum, h=0.1, count=20)

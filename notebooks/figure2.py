@@ -13,7 +13,7 @@ k = 8
 descent_steps = 10
 steps = 2000
 learning_rate = 0.02
-columns = 3
+columns = 2
 
 # %%
 import copy
@@ -138,7 +138,6 @@ def draw(update):
     model = {"MLP": as_model(*history[update]).eval()}
     shown = x_test[:2], y_test[:2]
     plots.energy_panels(model, *shown, trajectories=True, extent=(0, 1, 0, 1))
-    plt.gcf().set_size_inches(5.5, 3.3)
 
 
 Sliders(
@@ -198,16 +197,19 @@ claim(
 # 1. If stopping early is the point, then descending further should make the predictions worse. Test that on the trained MLP.
 # 2. The model was trained with `k` starts. Without training again, ask it for 2 answers and for 64. What do they cost?
 
+# %% [markdown]
+# **Solution 1.** They get far worse. A line search runs on towards the minima, where the predictions merge.
+
 # %% Solution to exercise 1 tags=["hide-cell", "nbval-ignore-output"]
-# A line search runs on towards the minima, where the predictions merge.
 model = models["MLP"]
 longer = sl.RandomizedSPEN(model.energy, model.starts, sl.LineSearch(100))
 cost = sl.oracle_cost(longer.eval()(x_test[:500]), y_test[:500])
 print(f"as trained {costs['MLP']:.4f}, run to the bottom {cost:.4f}")
 
+# %% [markdown]
+# **Solution 2.** Each start descends by itself, so any number of them will do. More answers cost less, since the oracle has more to choose from.
+
 # %% Solution to exercise 2 tags=["hide-cell", "nbval-ignore-output"]
-# Each start descends by itself, so any number will do. More always helps,
-# though a model trained for that number would spread them more widely.
 for count in (2, k, 64):
     start = torch.rand(len(x_test), count, 2, device=device)
     cost = sl.oracle_cost(model(x_test, start=start), y_test)

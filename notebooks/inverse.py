@@ -230,7 +230,7 @@ answers = {
     "the slider is at most 0": estimator.predict(
         target, constraint=low_slider
     ),
-    "joints keep out of the disc": estimator.predict(
+    "joints avoid the disc": estimator.predict(
         target, constraint=outside_disc
     ),
     "only the height is asked": estimator.predict([[np.nan, 0.3]]),
@@ -429,17 +429,21 @@ claim("their shares sum to one.", np.allclose(alloys.sum(1), 1))
 # 1. Split the unit circle into $K$ equal arcs. How far from the centre is each arc's centroid? How large must $K$ be before the centroids are valid?
 # 2. Energies add. Give the circle's energy a preference for low points, and descend for 50 steps. What happens to the answers' validity, and to their variety?
 
+# %% [markdown]
+# **Solution 1.** An arc has the half-angle $a = \pi / K$, and the mean of $\cos t$ over it is $\sin(a) / a$. That is the centroid's distance from the centre. The code finds the first $K$ at which its
+# squared residual is under $10^{-4}$.
+
 # %% Solution to exercise 1 tags=["hide-cell"]
-# The mean of cos t over an arc of half-angle a = pi / K is sin(a) / a.
 counts = np.arange(2, 100)
 radius = np.sinc(1 / counts)
 print(f"K = 4 gives a radius of {radius[2]:.3f}")
 print(f"valid from K = {counts[(radius**2 - 1) ** 2 < 1e-4][0]}")
 
+# %% [markdown]
+# **Solution 2.** The circle now slopes, so the answers slide round to its lowest point, and their variety is lost. The slope also pulls them slightly off the circle. To keep both, state a preference
+# as a constraint.
+
 # %% Solution to exercise 2 tags=["hide-cell", "nbval-ignore-output"]
-# The circle now slopes, so the answers slide round to its lowest point and
-# their variety is lost. The slope also pulls them slightly off the circle.
-# To keep both, state a preference as a constraint.
 energy = sl.ResidualEnergy(ring) + (lambda x, y: 0.1 * y[..., 1])
 tilted = sl.RandomizedSPEN(energy, sl.UniformStarts(4, 2), sl.GaussNewton(50))
 print(tilted.eval()(one, start=centroids)[0].round(decimals=2))

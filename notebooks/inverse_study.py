@@ -17,6 +17,7 @@ study = False  # True also tunes and runs every method on every task
 
 # %% Set-up, and the runs of the study tags=["hide-cell"]
 import functools
+from textwrap import fill
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -94,7 +95,7 @@ print(f"{(errors < 1e-4).mean():.1%} valid, at an Oracle-8 cost of {cost:.3f}")
 # The rows of the estimator, and of Neural Adjoint from the nearest rows, were recorded after the others, on the same pairs. The learned $f$ that they used is therefore another fit of the same
 # network by the same recipe.
 
-# %% mystnb={"figure": {"caption": "Validity and coverage of eight answers, with 95% intervals. The best place is the top left corner. Methods that end in a descent are nearly all valid, and differ in how well their starts cover the solutions."}, "image": {"alt": "Three scatter plots, one for each task, of the share of valid answers against the relative Oracle-8 cost. InverseRegressor is at the top left of each, K heads at the bottom left, and both forms of Neural Adjoint at the top, further right."}} tags=["hide-input"]
+# %% mystnb={"figure": {"caption": "Validity and coverage of eight answers, with 95% intervals. The best is a high share on the left, and a low cost on the right. Methods that end in a descent are nearly all valid, and differ in how well their starts cover the solutions."}, "image": {"alt": "Two panels with a row for each method and a mark for each task. InverseRegressor has all answers valid at a cost near one. K heads have few valid answers, and both forms of Neural Adjoint have a higher cost."}} tags=["hide-input"]
 ours = inverse.OURS
 by_run = results.set_index(["method", "task", "seed"]).sort_index()
 rival = results.join(
@@ -102,22 +103,23 @@ rival = results.join(
 )
 results["ratio"] = results.oracle / rival.rival
 shown = [ours, *inverse.CANDIDATES, "nearest rows + descent"]
-figure, panels = plt.subplots(1, 3, figsize=(5.5, 3.6), sharey=True)
-for panel, name in zip(panels, names, strict=True):
-    for method, marker in zip(shown, "*s^vDPx", strict=True):
-        runs = results[(results.task == name) & (results.method == method)]
-        style = {"fmt": marker, "ms": 11 if method == ours else 5}
-        style |= {
-            "yerr": half_width(runs.valid),
-            "xerr": half_width(runs.ratio),
-        }
-        panel.errorbar(
-            runs.ratio.mean(), runs.valid.mean(), **style, label=method
-        )
-    panel.set(title=name, xlabel="relative cost")
-panels[0].set(ylabel="valid answers (%)")
+figure, panels = plt.subplots(1, 2, figsize=(5.5, 5.2), sharey=True)
+for index, (name, marker) in enumerate(zip(names, "os^", strict=True)):
+    runs = results[results.task == name].groupby("method")
+    places = np.arange(len(shown)) + 0.24 * (index - 1)
+    for panel, value in zip(panels, ["valid", "ratio"], strict=True):
+        mean, half = runs[value].agg(["mean", half_width]).loc[shown].T.values
+        panel.errorbar(mean, places, xerr=half, fmt=marker, ms=5, label=name)
+for panel in panels:
+    for row in range(0, len(shown), 2):
+        panel.axhspan(row - 0.5, row + 0.5, color="0.94", zorder=0)
+panels[0].set_yticks(range(len(shown)), [fill(one, 15) for one in shown])
+panels[0].set(xlabel="valid (%)", ylim=(len(shown) - 0.5, -0.5))
+panels[1].set(xlabel="relative cost", xscale="log")
+panels[1].set_xticks([1, 3, 10], labels=[1, 3, 10])
+panels[1].minorticks_off()
 handles = panels[0].get_legend_handles_labels()
-figure.legend(*handles, loc="outside lower center", ncols=2)
+figure.legend(*handles, loc="outside upper center", ncols=3)
 plt.show()
 
 # %% tags=["hide-input"]
@@ -179,10 +181,7 @@ times = speed.assign(ratio=speed.adjoint / speed.ours).groupby(
 columns = {
     f"{ours} (s)": times.ours.agg(interval, 3),
     "Neural Adjoint (s)": times.adjoint.agg(interval, 2),
-    "ratio": times.adjoint.mean()
-    .round(2)
-    .div(times.ours.mean().round(3))
-    .map("{:.0f}".format),
+    "ratio": times.ratio.agg(interval, 0),
 }
 table(
     pd.DataFrame(columns),
@@ -193,7 +192,7 @@ table(
 # %% [markdown]
 # ## Steering
 #
-# Here the arm meets constraints that its training never saw, on 1,000 outcomes a seed. *Unsteered* answers ignore the disc, or have their slider overwritten afterwards. The last two columns divide the failures
+# Here the arm meets constraints that its training never saw, on 1,000 outcomes a seed. *Unsteered* answers ignore the disc, or have their slider overwritten afterwards. The columns *marked* and *unmarked* divide the failures
 # of steering into those that the reported error marks as invalid and those that it does not.
 
 # %% tags=["hide-input"]
@@ -309,9 +308,10 @@ chapter.glue(
 # 1. The estimator reports an expected error for each answer. On the task fitted above, how often is the true error over three times as large?
 # 2. How does the Oracle-K cost fall as you ask the same fit for 8, 16 and 32 answers? Points spread evenly along a curve would cut it fourfold at each doubling. Why do these not?
 
+# %% [markdown]
+# **Solution 1.** Rarely. The report is a root mean square, learned on held-out rows, and a few hard designs raise it above the error of a typical one.
+
 # %% Solution to exercise 1 tags=["hide-cell", "nbval-ignore-output"]
-# Rarely. The report is a root mean square, learned on held-out rows, and a
-# few hard designs raise it above the error of a typical one.
 designs, reported = estimator.predict(X_test, return_error=True)
 ratio = np.sqrt(
     TASKS[task].errors(X_test, designs) / np.square(reported).mean(-1)
@@ -320,9 +320,10 @@ print(
     f"median ratio {np.median(ratio):.2f}, over three {(ratio > 3).mean():.1%}"
 )
 
+# %% [markdown]
+# **Solution 2.** Only eight starts come from the heads. The rest are the nearest training rows, which are independent draws. For a lower cost, fit with the `k` that you need.
+
 # %% Solution to exercise 2 tags=["hide-cell", "nbval-ignore-output"]
-# Only eight starts come from the heads. The rest are the nearest training
-# rows, which are independent draws. For better, fit with the k that you need.
 for k in (8, 16, 32):
     designs = estimator.predict(X_test[:300], k)
     print(

@@ -6,7 +6,7 @@
 # Noise smooths the loss, and also hides the scores. {cite:t}`indelman2021` propose learning the
 # balance. Is a learned noise level $\sigma$ better than a fixed one?
 #
-# There is a reason for doubt. The predictor depends only on $\mu / \sigma$ {eq}`gumbelmax`, so a network
+# There is a reason to expect little. The predictor depends only on $\mu / \sigma$ {eq}`gumbelmax`, so a network
 # can always get the effect of less noise by enlarging its scores. Learning $\sigma$ should matter most where
 # that is slow or impossible.
 #
@@ -185,8 +185,8 @@ settings += [
 live = chapter.run("learned_noise", classify, settings)
 recorded = chapter.recorded("learned_noise")
 
-# %% mystnb={"figure": {"caption": "Test accuracy without noise. Large marks are the means of 20 recorded seeds with 95% intervals; small dots are this run."}, "image": {"alt": "Accuracy for four noise schemes on each of four tasks."}} tags=["hide-input"]
-figure, panel = plt.subplots()
+# %% mystnb={"figure": {"caption": "Test accuracy without noise. Large marks are the means of 20 recorded seeds with 95% intervals; small dots are this run."}, "image": {"alt": "Accuracy for four noise schemes on each of four tasks. A fixed noise of one is far below the rest where the scores are too small."}} tags=["hide-input"]
+figure, panel = plt.subplots(figsize=(5.5, 4.2))
 axes = {"x": "task", "y": "accuracy", "hue": "method", "ax": panel}
 sns.pointplot(
     recorded,
@@ -203,8 +203,12 @@ plt.show()
 
 # %% tags=["hide-input"]
 table(
-    paired(recorded, "accuracy", [("learned σ", "tuned σ"), *pairs]),
-    "Gains in test accuracy on the digits, in percentage points.",
+    paired(
+        recorded,
+        "accuracy",
+        [("learned σ", other) for other in ("σ = 1", "tuned σ", "σ = 0")],
+    ).rename(columns=lambda name: name.removeprefix("learned σ, ")),
+    "The gain of a learned σ in test accuracy on the digits, in percentage points.",
 )
 
 # %% tags=["hide-input"]
@@ -215,27 +219,40 @@ runs = {
     task: by_seed(rows, "accuracy", "method")
     for task, rows in recorded.groupby("task")
 }
-small = runs["too small"]
+plain, small = runs["plain"], runs["too small"]
 chapter.claim(
     "learning σ helps scores that are too small.",
     positive(small["learned σ"] - small["σ = 1"]),
 )
 wins = [positive(one["learned σ"] - one["tuned σ"]) for one in runs.values()]
 chapter.claim("it beats a tuned σ on no task.", not any(wins))
+for other in ("tuned σ", "σ = 0"):
+    chapter.claim(
+        f"on plain scores and on those too small, it loses to {other}.",
+        all(positive(one[other] - one["learned σ"]) for one in (plain, small)),
+    )
+chapter.glue(
+    recovered=interval(small["learned σ"] - small["σ = 1"], 1),
+    plain=interval(plain["tuned σ"] - plain["learned σ"], 1),
+    small=interval(small["tuned σ"] - small["learned σ"], 1),
+)
 
 # %% [markdown]
-# **Learning σ is insurance against too much noise, and no better than tuning it.** When the scores start
-# far too small, it recovers most of what $\sigma = 1$ loses. It never beats a tuned constant, and it does
-# not help when the scores are too large or uneven, though there no tuned constant
-# beats $\sigma = 1$ either. With a large negative $\epsilon$, the bias seen in {doc}`theory` leans towards less noise.
+# **Learning σ is better than far too much noise, but on two of the four tasks it is worse than a tuned constant, and worse than no noise at all.** When the scores start
+# far too small, it gains {glue:text}`recovered` points on $\sigma = 1$. But it stays {glue:text}`small` points behind a tuned constant there, and {glue:text}`plain` points behind on the plain task.
+# When the scores are too large or uneven, it cannot be told from the others, and the tuning itself chose $\sigma = 1$. So if you can afford a few runs, tune a constant.
+#
+# With a large negative $\epsilon$, the bias seen in {doc}`theory` leans towards less noise.
 #
 # ## Exercises
 #
-# 1. Check the reason for doubt: with the same noise, multiplying the scores and $\sigma$ by one number changes no prediction.
+# 1. Check the argument at the top: with the same noise, multiplying the scores and $\sigma$ by one number changes no prediction.
 # 2. Why does $\sigma = 1$ hurt the *too small* task? Give the right class of ten a lead of 0.05 in score, and find how often it wins at $\sigma = 1$ and at $\sigma = 0.01$.
 
+# %% [markdown]
+# **Solution 1.** An argmax does not change when all that it compares is multiplied by one positive number.
+
 # %% Solution to exercise 1 tags=["hide-cell"]
-# An argmax does not change when all that it compares is scaled.
 scores = torch.randn(50, 4, 4, generator=seeded(seed))
 first, second = (
     sl.sample_perturbed(a * scores, sl.Matching(), a, generator=seeded(seed))
@@ -243,9 +260,10 @@ first, second = (
 )
 print(torch.equal(first, second))
 
+# %% [markdown]
+# **Solution 2.** The chances are the softmax of the scores over $\sigma$. At $\sigma = 1$ the choice is nearly blind, so training cannot tell a right score from a wrong one.
+
 # %% Solution to exercise 2 tags=["hide-cell"]
-# The chances are a softmax of the scores over sigma. At sigma = 1 the choice
-# is nearly blind, so training cannot tell a right score from a wrong one.
 lead = 0.05 * torch.eye(10)[0]
 for sigma in (1.0, 0.01):
     print(f"σ = {sigma}: {(lead / sigma).softmax(0)[0]:.0%}")

@@ -221,10 +221,10 @@ chapter.glue(
 )
 
 # %% [markdown]
-# **Training on F1 can spare you much of a bad threshold's cost, but it does not beat a good one on the texts.** On the short texts it gains
+# **Training on F1 can spare you much of a bad threshold's cost, but on the texts it loses to a good one.** On the short texts it gains
 # {glue:text}`gain` points over the logistic model as that comes. But it stays {glue:text}`loss` points behind the same model with a tuned threshold, and when both are tuned they are within a
-# point of each other on every task. Direct loss is slightly ahead on the strokes. All seeds share that task's test images, though, so its intervals
-# cover only the luck of training.
+# point of each other on every task. Direct loss is then slightly behind on the long texts, and slightly ahead on the strokes. All seeds share that task's test images, though, so its intervals
+# cover only the randomness of training.
 #
 # There is a reason why the simple method does so well. Which labels are best to turn on depends mostly on how likely each is, and those chances are
 # just what the logistic loss learns. Direct loss also tunes its scores for *noisy* answers, and the noise turns on some labels that stay off without
@@ -278,6 +278,9 @@ chapter.claim(
 # 2. A page has room for exactly two labels. Train for that with `TopK(2)` in place of `Binary`. Why does this maximiser need no search over counts?
 # 3. What becomes of $y(\epsilon)$ when $\epsilon$ is a huge negative number? Which familiar gradient does the estimator then give, on average?
 
+# %% [markdown]
+# **Solution 1.** With $\beta = 1$ the formula is {eq}`f1`, so the loss is $1 - F_1$. One seed gives both losses the same noise.
+
 # %% Solution to exercise 1 tags=["hide-cell"]
 slopes = []
 for loss in (FBeta(y[:64], 1), sl.F1Loss(y[:64])):
@@ -287,18 +290,20 @@ for loss in (FBeta(y[:64], 1), sl.F1Loss(y[:64])):
     slopes.append(scores.grad)
 chapter.claim("the two gradients are equal.", torch.allclose(*slopes))
 
+# %% [markdown]
+# **Solution 2.** With $a + b$ fixed at 2, the denominator of $F_1$ is a constant. The loss is then linear, and one more top-2 solve maximises it.
+
 # %% Solution to exercise 2 tags=["hide-cell", "nbval-ignore-output"]
-# With a + b fixed at 2, the denominator of F1 is a constant. The loss is then
-# linear, and one more top-2 solve maximises it.
 two = sl.TopK(2)
 pairs = fit(lambda s, y: sl.direct_loss(s, sl.F1Loss(y), two))
 for name, scores in {"logistic": logistic, "direct": pairs}.items():
     print(f"{name}: F1 {f1(two.argmax(scores)):.1f}%")
 
+# %% [markdown]
+# **Solution 3.** It becomes the truth. Under logistic noise, the mean of $y^*$ is the sigmoid of the score. So the gradient is that sigmoid less the truth, over $|\epsilon|$, which is the gradient of
+# logistic regression. Only a small $\epsilon$ lets the shape of F1 matter.
+
 # %% Solution to exercise 3 tags=["hide-cell"]
-# It becomes the truth. The mean of y* under logistic noise is sigmoid(score),
-# so the gradient is (sigmoid(score) - truth) / |epsilon|: logistic regression.
-# Only a small epsilon lets the shape of F1 matter.
 scores = torch.linspace(-2, 2, 20)[None].requires_grad_()
 loss = sl.direct_loss(scores, sl.F1Loss(y[:1]), sl.Binary(), 1.0, -1e5, 20_000)
 (slope,) = torch.autograd.grad(loss, scores)

@@ -156,8 +156,10 @@ recorded = chapter.recorded("other_claims")
 # The paper finds that feeding $x$ and $y$ side by side into one MLP works much worse than the
 # hypernetwork {eq}`hyper`, and that end-to-end training needs softplus in place of the rectified linear unit (ReLU). Concatenation lets $x$ shift
 # the first layer's kinks; the hypernetwork can also turn them. Each alternative gets the tuning of
-# Table 1. The last row is a deliberate ablation, not a tuned model: its first layer starts about as
-# flat as a default linear layer, and Adam runs at its default rate.
+# Table 1.
+#
+# The last three rows ask what could give SMLE the single basin that the paper found. They are deliberate ablations, not tuned models. With a *flat start*, the first layer begins about as flat as a default
+# linear layer. With a *low rate*, Adam runs at its default of 0.001. The last row makes both changes.
 
 # %% tags=["hide-input", "nbval-ignore-output"]
 groups = recorded.groupby("variant", sort=False)
@@ -165,12 +167,10 @@ columns = {
     "recorded": groups.cost.agg(interval, 4),
     "this run": live.groupby("variant").cost.agg(interval, 4),
     "one minimum (%)": groups["one minimum"].agg(interval, 0),
-    "and two peaks (%)": groups["one minimum, two peaks"].agg(interval, 0),
 }
 table(
     pd.DataFrame(columns, groups.size().index),
-    "The Oracle-8 cost. Then the share of inputs whose energy has one "
-    "minimum, and the share that also get a prediction near each mode.",
+    "The Oracle-8 cost, and the share of 200 inputs whose energy has one minimum.",
 )
 
 # %% tags=["hide-input"]
@@ -181,19 +181,68 @@ chapter.claim(
 )
 extra = costs["E2E, MLP, ReLU"] - costs["E2E, MLP"]
 chapter.claim("ReLU costs more than softplus.", positive(extra))
-flat = costs["SMLE, MLP, flat start, low rate"]
+single = by_seed(recorded, "one minimum", "variant")
+flat, slow, both = (f"SMLE, MLP, {name}" for name in ablations)
+chapter.claim(
+    "a low rate gives most inputs one minimum.", positive(single[slow] - 50)
+)
+chapter.claim(
+    "it gives more of them than a flat start does.",
+    positive(single[slow] - single[flat]),
+)
 midpoint = chapter.recorded("floors").set_index("k")["best points"][1]
-chapter.claim("a flat start costs more.", positive(flat - costs["SMLE, MLP"]))
-chapter.claim("it costs less than the midpoint.", positive(midpoint - flat))
-chapter.glue(flat=flat.mean(), midpoint=midpoint)
+chapter.claim(
+    "with both, the cost is under half the midpoint's.",
+    positive(midpoint / 2 - costs[both]),
+)
+chapter.glue(both=costs[both].mean(), midpoint=midpoint)
 
 # %% [markdown]
-# **Concatenation does as well as the hypernetwork** on our data, where $x$ only moves the clusters. **ReLU** trains end to end, but worse than softplus.
+# **Concatenation comes within 5% of the hypernetwork** on our data, where $x$ only moves the clusters. **ReLU** trains end to end, but worse than softplus.
 #
-# A **flat start** gives part of the paper's picture of SMLE: one basin for nearly every input. But it costs {glue:text}`flat:.3f`, where the paper's energy cost about what the midpoint
-# does, {glue:text}`midpoint:.3f`. So our descents do not all end midway between the clusters.
+# **A low learning rate gives the paper's single basin**, within our 600 updates. A flat start alone does so far less often, and varies widely with the seed. With both changes, nearly every input has one basin. Even then the
+# cost is {glue:text}`both:.3f`, where the midpoint's is {glue:text}`midpoint:.3f`, so our descents do not all end midway between the clusters. The paper's energy may simply have been trained too little, but these runs cannot show that it was.
 #
-# The last two columns test another claim. An energy trained end to end often has a single minimum, and its truncated descents still **cover both modes** in nearly all of those cases.
+# ## Two peaks from one minimum
+#
+# The paper says that an energy with one minimum can still give predictions with two modes, because its descents stop early. Having a prediction near each mode would be no test of that, since scattered points have one too.
+# So we descend from 500 starts for each input, and count the ends within $\sigma$ of each mode and of their midpoint. The predictions have *two peaks* if each mode has over twice as many as the midpoint. The first two
+# rows show what this test makes of points that have no peaks, and of the data. Even the data fail it where the modes are close.
+
+# %% tags=["hide-input"]
+few, starts = many_starts("cpu")
+targets = clusters.MIXTURE.targets(few, 500, generator=seeded(0))
+controls = {
+    "uniform points": percent(two_peaks(few, starts)),
+    "the data": percent(two_peaks(few, targets)),
+}
+given = 100 * recorded["one minimum, two peaks"] / recorded["one minimum"]
+given = given.groupby(recorded.variant, sort=False)
+peaks = {
+    "of all inputs": groups["two peaks"].agg(interval, 0),
+    "of those with one minimum": given.agg(interval, 0),
+}
+peaks = pd.DataFrame(peaks).loc[["E2E, GMM", "E2E, MLP", both]]
+plain = pd.Series(controls).map("{:.0f}".format).to_frame("of all inputs")
+table(
+    pd.concat([plain, peaks]),
+    "The percentage of inputs whose points have two peaks.",
+    "points",
+)
+
+# %% tags=["hide-input"]
+chapter.claim("uniform points mostly fail.", controls["uniform points"] < 10)
+for variant in ("E2E, GMM", "E2E, MLP"):
+    chapter.claim(
+        f"for {variant}, most inputs with one minimum have two peaks.",
+        positive(given.get_group(variant) - 50),
+    )
+chapter.claim(
+    "SMLE's single basin seldom does.", positive(5 - given.get_group(both))
+)
+
+# %% [markdown]
+# **This claim reproduces.** Trained end to end, an energy often has a single minimum, and for most of those inputs its predictions still have two peaks. The single basin of SMLE is descended to the bottom, and almost never gives two.
 #
 # ## Minimising, sampling and line search
 #
@@ -323,22 +372,26 @@ chapter.agrees(live, "other_claims", ["variant"], "cost", margin=5e-4)
 # 1. Coincident components stay together for a simple reason. Check that their gradients are exactly equal.
 # 2. Of the gap between SMLE and end-to-end training with the MLP, what share does predicting by samples close?
 
+# %% [markdown]
+# **Solution 1.** Both components explain each target equally well, so each gets half of its pull.
+
 # %% Solution to exercise 1 tags=["hide-cell"]
-# Both components explain each target equally, so both get half of its pull.
 twins = sl.GMMEnergy(5, 2).to(device)
 torch.nn.init.constant_(twins.means.bias, 0.5)
 (pull,) = torch.autograd.grad(twins(x, y).mean(), twins.means.bias)
 print(torch.equal(*pull.view(2, 2)))
 
+# %% [markdown]
+# **Solution 2.** Most of it. The density is good, and descending it throws the spread away.
+
 # %% Solution to exercise 2 tags=["hide-cell"]
-# Most of it. The density is good, and descending it throws the spread away.
 means = groups[["cost", "HMC samples"]].mean()
 descent, samples = means.loc["SMLE, MLP"]
 print(f"{(descent - samples) / (descent - means.cost['E2E, MLP']):.0%}")
 
 # %% [markdown]
-# **Try next.** Run the flat start yourself:
+# **Try next.** Run the low learning rate yourself:
 #
 # ```bash
-# python3 run.py reproduce other_claims -p variants "['SMLE, MLP, flat start']"
+# python3 run.py reproduce other_claims -p variants "['SMLE, MLP, low rate']"
 # ```

@@ -19,7 +19,6 @@ from pathlib import Path
 
 import matplotlib.pyplot as plt
 import numpy as np
-import torch
 from sklearn.cluster import KMeans
 from sklearn.linear_model import LinearRegression
 
@@ -196,9 +195,13 @@ for pose, style, label in [
 ]:
     panel.plot(*np.vstack([[0, 0], joints(pose)]).T, style, label=label)
 panel.plot(*hand.T, "*", c="black", ms=12, label="hand")
-panel.set(aspect=1, xlabel="across", ylabel="up", xlim=(-0.1, 2.4))
+panel.set(aspect=1, xlabel="across", ylabel="up", xlim=(-0.1, 2.7))
 panel.legend(loc="lower right")
 plt.show()
+
+# %% tags=["hide-input"]
+reached = np.linalg.norm(joints(poses)[:, -1] - hand, axis=1)
+claim("both predicted poses reach the hand.", reached.max() < 0.1)
 
 # %% [markdown]
 # ## Saying what matters
@@ -236,92 +239,8 @@ print(np.array_equal(loaded.predict_radius(X_new, coverage), radii))
 # %% [markdown]
 # ## Your own energy
 #
-# When you know more than a table can say, leave the estimator and build a randomized structured prediction energy network from the library's parts.
-# An energy is any callable from `x` of shape $(B, \dots)$ and `y` of shape $(B, K, D)$ to $(B, K)$. Autograd
-# supplies its gradient. This one knows the arm's geometry, and has nothing to learn: training sets only the
-# starts and the step sizes.
-
-
-# %% tags=["nbval-ignore-output"]
-def arm_energy(x, y):
-    heading = y.cumsum(-1)
-    links = torch.stack([heading.cos(), heading.sin()], -2)
-    return (links @ y.new_tensor([1.0, 0.8]) - x[:, None]).square().sum(-1)
-
-
-generator = torch.Generator().manual_seed(seed)
-data = [
-    torch.tensor(part, dtype=torch.float32, device=device)
-    for part in (hands, angles)
-]
-starts = sl.LearnedStarts(
-    k=2, dim=2, region=sl.Box([-1, -2], [1, 2]), generator=generator
-)
-model = sl.RandomizedSPEN(
-    arm_energy, starts, sl.GradientDescent(10, step_size=0.2)
-).to(device)
-history = sl.train(
-    model, data, steps=200, learning_rate=0.05, generator=generator
-)
-print(f"Oracle-2 cost at first: {history.loss[0]:.3f}")
-print(f"after training: {model.loss(*data):.3f}")
-
-# %% [markdown]
-# A `step_size` that you give for your own energy applies to $y$ as it is. Left out, it is fitted to the
-# energy's slope across the `region`, so that metres and millimetres train alike.
-#
-# To make an energy as fast as the built-in ones, subclass `ClosedFormEnergy`. To run a large network on `x` once
-# instead of at every step, pass it as `encoder`.
-#
-# ## Your own cost
-#
-# A cost maps two tensors of shape $(\dots, D)$ to $(\dots)$. Angles wrap around, so a better one here is:
-
-
-# %% tags=["nbval-ignore-output"]
-def angular(predictions, targets):
-    return (1 - (predictions - targets).cos()).sum(-1)
-
-
-sl.train(
-    model,
-    data,
-    steps=50,
-    loss_options=lambda done: {"cost": angular},
-    generator=generator,
-)
-angular_cost = sl.oracle_cost(model(data[0]), data[1], cost=angular)
-print(f"angular Oracle-2 cost: {angular_cost:.4f}")
-
-# %% [markdown]
-# ## Your own argmax
-#
-# For a discrete output, give `direct_loss` a function from scores to the 0/1 tensor that maximises them. It may
-# call any solver, and needs no gradient. This one chooses the best prefix of a sequence.
-
-
-# %%
-def best_prefix(scores):
-    last = scores.cumsum(1).argmax(1, keepdim=True)
-    return torch.arange(scores.shape[1], device=scores.device) <= last
-
-
-truth = torch.tensor([[1.0, 1, 1, 0, 0, 0]], device=device)
-scores = torch.zeros(1, 6, device=device, requires_grad=True)
-sgd = torch.optim.SGD([scores], lr=1.0)
-for _ in range(10):
-    sgd.zero_grad()
-    # <1 - 2 truth, y> is the Hamming distance, up to a constant.
-    sl.direct_loss(
-        scores, 1 - 2 * truth, best_prefix, samples=8, generator=generator
-    ).backward()
-    sgd.step()
-print(best_prefix(scores).int().tolist())
-
-# %% tags=["hide-input"]
-reached = np.linalg.norm(joints(poses)[:, -1] - hand, axis=1)
-claim("both predicted poses reach the hand.", reached.max() < 0.1)
-claim("the hand-written energy finds both poses.", angular_cost < 0.05)
+# <span id="your-own-cost"></span><span id="your-own-argmax"></span>When you know more than a table can say, leave the estimator and build a model from the library's parts.
+# {doc}`extending` has a whole example of an energy, a cost and an argmax of your own.
 
 # %% [markdown]
 # ## Exercises
@@ -330,13 +249,17 @@ claim("the hand-written energy finds both poses.", angular_cost < 0.05)
 # 2. Suppose that rows on the upper branch matter three times as much. At which input should the upper answer now come first? Check with `sample_weight`.
 # 3. Fit one answer under each cost. Which of the two stays on a branch?
 
+# %% [markdown]
+# **Solution 1.** The balls are much shorter. They pay only for the noise, and an interval also pays for the gap.
+
 # %% Solution to exercise 1 tags=["hide-cell", "nbval-ignore-output"]
-# The balls pay only for the noise, and an interval also pays for the gap.
 gap = np.abs(points[:, 0] - points[:, 1]).mean()
 print(f"the balls {2 * radii.sum(1).mean():.2f}, the gap alone {gap:.2f}")
 
+# %% [markdown]
+# **Solution 2.** The upper branch now weighs $3x$ and the lower $1 - x$. They are equal at $x = 1/4$.
+
 # %% Solution to exercise 2 tags=["hide-cell", "nbval-ignore-output"]
-# The upper branch weighs 3x and the lower 1 - x. They are equal at x = 1/4.
 weights = np.where(y > 2 * X[:, 0], 3, 1)
 weighted = sl.SetRegressor(k=2, max_steps=200, **options).fit(X, y, weights)
 grid = np.linspace(0, 1, 101)[:, None]
@@ -344,8 +267,10 @@ ranked = weighted.predict(grid)[..., 0]
 switch = grid[(ranked[:, 0] > ranked[:, 1]).argmax(), 0]
 print(f"the upper answer comes first from x = {switch:.2f}")
 
+# %% [markdown]
+# **Solution 3.** The one fitted to the distance does. That cost gives the median, which lies on the likelier branch. Squared distance gives the mean, which lies in the gap.
+
 # %% Solution to exercise 3 tags=["hide-cell", "nbval-ignore-output"]
-# The median lies on the likelier branch, and the mean in the gap.
 for kind in ("squared", "distance"):
     one = sl.SetRegressor(k=1, cost=kind, max_steps=200, **options).fit(X, y)
     print(f"{kind}: {one.predict([[0.25]]).item():.2f}")

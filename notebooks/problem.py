@@ -25,11 +25,15 @@ ks = [8]  # the sizes of set for which to compute floors
 
 # %% Set-up tags=["hide-cell"]
 import matplotlib.pyplot as plt
-from sklearn.cluster import KMeans
 
 from notebooks.support.chapter import Chapter
 from notebooks.support.display import table
-from notebooks.support.floors import for_test_inputs
+from notebooks.support.floors import (
+    best_draws,
+    best_points,
+    centred_targets,
+    for_test_inputs,
+)
 from spenlib.experiments.sweeps import grid
 from spenlib.sliders import Sliders
 
@@ -46,16 +50,20 @@ x, y = mixture.sample(2000, 25, generator=generator)
 x, y = x.to(device), y.to(device)  # (2000, 5) and (2000, 25, 2)
 modes = mixture.means(x)  # (2000, 2, 2)
 
-# %% mystnb={"figure": {"caption": "The targets of three inputs. Where the clusters are apart, their mean, which is the best single answer, falls in the gap."}, "image": {"alt": "Three unit squares, each with two clusters of red points and a cross between the clusters."}} tags=["hide-input"]
-figure, axes = plt.subplots(1, 3, figsize=(5.5, 2.6), sharex=True, sharey=True)
-for index, panel in enumerate(axes):
-    panel.scatter(*y[index].T.cpu(), s=8, c="red", label="targets")
+# %% mystnb={"figure": {"caption": "The targets of two inputs. Where the clusters are apart, their mean, which is the best single answer, falls in the gap."}, "image": {"alt": "Two unit squares with red points. In the first, two clusters overlap. In the second they are apart, with a cross between them."}} tags=["hide-input"]
+figure, axes = plt.subplots(1, 2, figsize=(5.5, 3.4), sharex=True, sharey=True)
+gaps = modes[:3].diff(dim=1).norm(dim=-1)
+shown = {"close modes": gaps.argmin(), "distant modes": gaps.argmax()}
+for panel, (title, index) in zip(axes, shown.items(), strict=True):
+    panel.scatter(*y[index].T.cpu(), s=12, c="red", label="targets")
     panel.scatter(
         *modes[index].T.cpu(), s=60, ec="k", fc="none", label="modes"
     )
-    panel.scatter(*modes[index].mean(0).cpu(), marker="x", label="mean")
-    panel.set(xlim=(0, 1), ylim=(0, 1), aspect=1, title=f"input {index + 1}")
-    panel.set(xlabel="$y_1$", ylabel="$y_2$")
+    panel.scatter(*modes[index].mean(0).cpu(), s=70, marker="x", label="mean")
+    panel.set(xlim=(0, 1), ylim=(0, 1), aspect=1, title=title)
+    panel.set(
+        xlabel="$y_1$", ylabel="$y_2$", xticks=[0, 0.5, 1], yticks=[0, 0.5, 1]
+    )
     panel.label_outer()
 handles = panel.get_legend_handles_labels()
 figure.legend(*handles, loc="outside lower center", ncols=3)
@@ -98,43 +106,70 @@ torch.testing.assert_close(sl.oracle_cost(modes, y), oracle_cost(modes, y))
 # ## Two floors
 #
 # A cost of 0.005 means little until we know how low a cost can go. There are two natural limits, and the
-# slider shows both for one input.
+# slider shows both for an input whose modes are a typical distance apart.
 #
 # **The best $K$ points.** Each answer serves the targets that are nearest to it, and under squared distance it serves
 # them best from their mean. That is the $K$-means problem. We solve it on many samples, with several restarts, and score
 # the result on fresh ones. Up to the error of that search, no predictor can do better.
 #
 # **The best $K$ independent draws.** The paper's predictor runs one random procedure $K$ times, so no answer knows where
-# the others are. They sometimes land together, and sometimes all miss a cluster.
+# the others are. They sometimes land together, and sometimes all miss a cluster. This floor is their mean cost, when they come from the best possible distribution.
 
 # %% tags=["hide-input", "nbval-ignore-output"]
-apart = modes[:10].diff(dim=1).norm(dim=-1).argmax()
-cloud = mixture.targets(x[apart, None].cpu(), 1500, generator=generator)[0]
+gap = float(modes.diff(dim=1).norm(dim=-1).median())
+cloud, counts = (
+    centred_targets(gap, mixture.sigma, 1024, 0),
+    [1, 2, 4, 8, 16, 32],
+)
+best = {k: best_points(gap, mixture.sigma, k) for k in counts}
+drawn = {k: best_draws(gap, mixture.sigma, k) for k in counts}
 
 
 def draw(k):
-    best = KMeans(k, n_init=3, random_state=0).fit(cloud).cluster_centers_
+    _, cells, chances = drawn[k]
+    picks = torch.multinomial(chances, k, True, generator=generator)
+    cost = oracle_cost(cells[None, picks], cloud[None])
     sets = {
-        "best points": torch.tensor(best).float(),
-        "independent": cloud[:k],
+        "best points": best[k][1],
+        f"these draws: {cost:.4f}": cells[picks],
     }
-    _, axes = plt.subplots(1, 2, figsize=(5.5, 3), sharey=True)
-    for panel, (name, points) in zip(axes, sets.items(), strict=True):
+    _, axes = plt.subplot_mosaic(
+        [list(sets), ["floors"] * 2], figsize=(5.5, 5), height_ratios=[2, 3]
+    )
+    for name, points in sets.items():
         owner = torch.cdist(cloud, points).argmin(1)
-        panel.scatter(*cloud.T, s=3, c=[f"C{at % 10}" for at in owner])
-        panel.scatter(*points.T, s=35, c="white", ec="black")
-        cost = oracle_cost(points[None], cloud[None])
-        panel.set(title=f"{name}: cost {cost:.4f}", xlabel="$y_1$", aspect=1)
-    axes[0].set(ylabel="$y_2$")
+        axes[name].scatter(*cloud.T, s=4, c=[f"C{at % 10}" for at in owner])
+        axes[name].scatter(*points.T, s=45, c="white", ec="black")
+        axes[name].set(title=name, aspect=1, xticks=[], yticks=[])
+        axes[name].set(xlim=(-0.36, 0.36), ylim=(-0.22, 0.22))
+        axes[name].spines[:].set_visible(True)
+    panel = axes["floors"]
+    for name, found, style in [
+        ("independent draws", drawn, "--"),
+        ("best points", best, "-"),
+    ]:
+        floor = [found[count][0] for count in counts]
+        label = f"{name}: {found[k][0]:.4f}"
+        panel.loglog(counts, floor, style, c="0.35", label=label)
+        panel.plot(k, found[k][0], "o", c="C0")
+    panel.plot(k, cost, "x", c="C3", ms=9, mew=2, label="these draws")
+    panel.set(xlabel="K", ylabel="Oracle-K cost", ylim=(4e-4, 0.6))
+    panel.set_xticks(counts, labels=counts)
+    panel.set_yticks(ticks := [0.001, 0.01, 0.1], labels=ticks)
+    panel.minorticks_off()
+    panel.legend(loc="upper right", labelspacing=0.2, borderaxespad=0)
 
 
 Sliders(
     draw,
-    {"K": [1, 2, 3, 4, 6, 8, 12, 16, 32]},
+    {"K": counts},
     "Raise K, and watch the white answers share out the targets, which take "
     "the colour of their nearest answer. The best points tile both clusters. "
-    "Independent draws from the data crowd some parts and leave others bare.",
-    "Two copies of two clusters, coloured by their nearest white answer.",
+    "The draws come from the best distribution for that K, and still crowd "
+    "some parts and leave others bare. The curves are the two floors. One set "
+    "of draws may cost more or less than its floor, which is their mean.",
+    "Two copies of two clusters, coloured by their nearest white answer, "
+    "above two falling curves of cost against K.",
 )
 
 # %% [markdown]
@@ -173,14 +208,16 @@ chapter.glue(ratio=floors["independent draws"] / floors["best points"])
 # 2. Draw two answers independently from the data's own distribution. How often do both fall in one cluster, and what does
 #    that do to the cost?
 
+# %% [markdown]
+# **Solution 1.** A target's variance about its own mode is $\sigma^2$ along each of two axes, so the cost should be $2\sigma^2$. Now and then the other mode is nearer, and the oracle takes it.
+
 # %% Solution to exercise 1 tags=["hide-cell"]
-# A target strays from its own mode by a variance of sigma squared along each
-# of two axes. Now and then the other mode is nearer, and the oracle takes it.
 print(f"{2 * mixture.sigma**2:.4f} against {oracle_cost(modes, y):.4f}")
 
+# %% [markdown]
+# **Solution 2.** Half the time. Then half the targets are served from the other cluster, so a quarter of all targets pay about the whole squared gap between the modes.
+
 # %% Solution to exercise 2 tags=["hide-cell", "nbval-ignore-output"]
-# Half the time. Then half the targets are served from the other cluster, so
-# a quarter of all targets pay about the whole squared gap between the modes.
 pair = mixture.targets(x, 2, generator=generator)
 sides = torch.cdist(pair, modes).argmin(-1)
 same = sides[:, 0] == sides[:, 1]

@@ -186,7 +186,7 @@ table(
 )
 
 # %% mystnb={"figure": {"caption": "Cost against K, with gradient descent as the predictor. Bands are 95% intervals over 3 seeds, or 10 at K = 8."}, "image": {"alt": "Falling curves on logarithmic axes. Independent starts follow the dashed upper floor; learned starts follow the solid lower floor; stratified starts lie between; K heads follow the lower floor up to eight and then leave it."}} tags=["hide-input"]
-figure, panel = plt.subplots(figsize=(5.5, 4.6))
+figure, panel = plt.subplots(figsize=(5.5, 5.6))
 curves = recorded[recorded.groupby("design").k.transform("nunique") > 1]
 for name, style in [("best points", "-"), ("independent draws", "--")]:
     panel.plot(
@@ -251,8 +251,8 @@ chapter.glue(
 # starts fall behind at large $K$, where more cells need ridges between them. The starts matter far more
 # than the predictor.
 #
-# **At $K = 8$ the K-head network reaches the floor too** ({glue:text}`heads:.1f`% above it), in a fraction of the
-# time. At 16 and 32 it falls behind and varies widely, but there it runs with the rate chosen for 8, and with none of the aids above. So we do not claim that this problem
+# **At $K = 8$ the K-head network comes as close to the floor** ({glue:text}`heads:.1f`% above it), in a fraction of the
+# time. At 16 and 32 it falls behind on all three seeds, by amounts that vary widely. But there it runs with the rate chosen for 8, and with none of the aids above. So we do not claim that this problem
 # needs an energy. What an energy offers is a way to check and steer answers ({doc}`inverse`) and, with random starts, as many answers as are asked for.
 #
 # ## One answer from the set
@@ -284,18 +284,20 @@ chapter.claim("minimum Bayes risk beats a random member.", one < typical)
 # 1. Independent starts waste most when all of them fall on one side. For $K = 2$ and $K = 8$, how often do independent starts, and stratified ones, all fall in the left half of the square?
 # 2. Minimum Bayes risk must choose a member of the set. Under squared distance, which single answer would do better still?
 
+# %% [markdown]
+# **Solution 1.** Independent starts do so one time in $2^K$. Stratified starts never do, because half of their cells lie on the right.
+
 # %% Solution to exercise 1 tags=["hide-cell", "nbval-ignore-output"]
-# Independent starts do so one time in 2 to the power K. Stratified starts
-# never do, because half of their cells lie on the right.
 for kind in (sl.UniformStarts, sl.StratifiedStarts):
     for k in (2, 8):
         start = kind(k, 2)(torch.zeros(20_000, 1), generator=generator)
         share = (start[..., 0] < 0.5).all(1).float().mean()
         print(f"{kind.__name__}, K = {k}: {share:.1%}")
 
+# %% [markdown]
+# **Solution 2.** The mean of the set costs less. But it falls in the gap between the clusters, so it is an answer that seldom occurs.
+
 # %% Solution to exercise 2 tags=["hide-cell", "nbval-ignore-output"]
-# The mean of the set. It costs less, but it falls in the gap between the
-# clusters, so it is an answer that never occurs.
 mean = sl.oracle_cost(predictions.mean(1, keepdim=True), y_test)
 print(f"the mean costs {mean:.3f}, and the chosen member {one:.3f}")
 

@@ -151,7 +151,7 @@ table(
 )
 
 # %% mystnb={"figure": {"caption": "Recorded results inside the training range, and on numbers from U(1, 2), which training never saw. Bands are 95% intervals over seeds."}, "image": {"alt": "Four panels of the percentage of sequences sorted against sequence length, for two protocols and two test ranges, with a line for each method."}} tags=["hide-input"]
-figure, axes = plt.subplots(2, 2, figsize=(5.5, 5.4), sharex=True, sharey=True)
+figure, axes = plt.subplots(2, 2, figsize=(5.5, 6.2), sharex=True, sharey=True)
 ranges = {"sorted": "U(0, 1)", "sorted_outside": "U(1, 2)"}
 for row, (column, tested) in zip(axes, ranges.items(), strict=True):
     for panel, protocol in zip(row, sorting.PROTOCOLS, strict=True):
@@ -167,10 +167,10 @@ for row, (column, tested) in zip(axes, ranges.items(), strict=True):
             ax=panel,
         )
         panel.set(title=f"{protocol}, on {tested}", ylim=(-3, 103))
-        panel.set(xlabel="sequence length, d", ylabel="% sorted")
+        panel.set(xlabel="length, d", ylabel="% sorted")
         panel.get_legend().remove()
 handles = panel.get_legend_handles_labels()
-figure.legend(*handles, loc="outside lower center", ncols=3)
+figure.legend(*handles, loc="outside lower center", ncols=2)
 plt.show()
 
 # %% [markdown]
@@ -209,10 +209,18 @@ chapter.claim(
     "its lead over the tuned one is within the interval.",
     not positive(lead["ours"]["Sinkhorn, tuned"]),
 )
+at_60 = usual[usual.d == 60].groupby("protocol")
+outside = [by_seed(rows, "sorted_outside", "method") for _, rows in at_60]
+chapter.claim(
+    "outside the training range, σ = 1 beats σ = 0 at d = 60.",
+    all(positive(one["σ = 1"] - one["σ = 0"]) for one in outside),
+)
+inside = by_seed(at_60.get_group("authors"), "sorted", "method")
 largest = recorded[recorded.d == recorded.d.max()]
 chapter.glue(
     over_one=interval(lead["authors"]["σ = 1"], 0),
     over_none=interval(lead["authors"]["σ = 0"], 0),
+    sixty=interval(inside["learned σ"] - inside["σ = 0"], 0),
     hundred=interval(shares["ours"]["σ = 1"], 1),
     largest=interval(largest.sorted, 1),
     over_tuned=interval(lead["ours"]["Sinkhorn, tuned"], 0),
@@ -220,7 +228,8 @@ chapter.glue(
 
 # %% [markdown]
 # **Under the authors' protocol, learning σ beats a fixed σ = 1 on long sequences**, by {glue:text}`over_one` points at $d = 100$. That much noise drowns the small differences between neighbouring positions
-# until early stopping ends the run, while a learned $\sigma$ shrinks out of the way. Its lead over no noise at all is {glue:text}`over_none` points, which shows nothing.
+# until early stopping ends the run, while a learned $\sigma$ shrinks out of the way. Its lead over no noise at all is {glue:text}`over_none` points there, which shows nothing. Of the six lengths, only $d = 60$ gives
+# a lead beyond its interval, of {glue:text}`sixty` points.
 #
 # **Fresh data and a schedule matter more than the noise.** With our recipe all three direct variants are close. With $\sigma = 1$, the percentage sorted is {glue:text}`hundred` at $d = 100$ and, over three seeds,
 # {glue:text}`largest` at $d = 200$. Noise still pays outside the training range, where the noiseless sorter fails at much shorter lengths. At $d = 100$ no method carries over reliably.
@@ -241,7 +250,7 @@ for color, d in enumerate(sizes[:3]):
             model.sigmas, style, c=f"C{color}", label=f"{protocol}, d = {d}"
         )
 panel.set(xlabel="training step", ylabel="σ", ylim=(0, None))
-panel.legend()
+figure.legend(loc="outside lower center", ncols=2)
 plt.show()
 
 # %% tags=["hide-input"]
@@ -263,16 +272,18 @@ chapter.claim(
 # 1. Scores that sort perfectly need no network. Show that $\mu_j(x) = j\, x$ sorts any numbers, in any range.
 # 2. The solver is doing real work. Let each number take its own favourite position under the small network above. How often is that a permutation?
 
+# %% [markdown]
+# **Solution 1.** Swapping two numbers that are out of order raises the total by the product of their gap in value and their gap in position. So the best matching has no such pair, and is sorted.
+
 # %% Solution to exercise 1 tags=["hide-cell"]
-# Swapping two numbers that are out of order raises the total by the product
-# of their gap in value and their gap in position. So the best is sorted.
 numbers = 1000 * torch.randn(100, 30, dtype=torch.float64)
 best = sl.Matching().argmax(numbers[..., None] * torch.arange(30))
 print(torch.equal((numbers[:, None] @ best)[:, 0], numbers.sort().values))
 
+# %% [markdown]
+# **Solution 2.** Almost never. A number alone cannot know its rank. Only the competition for positions compares it with the others.
+
 # %% Solution to exercise 2 tags=["hide-cell", "nbval-ignore-output"]
-# Seldom. A number alone cannot know its rank: only the competition for
-# positions compares it with the others.
 favourites = network(torch.rand(1000, 6, 1, device=device)).argmax(-1)
 distinct = (favourites.sort().values.diff() > 0).all(1)
 print(f"{distinct.float().mean():.1%}")

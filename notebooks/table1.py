@@ -115,7 +115,7 @@ chapter.glue(
     midpoint=chapter.recorded("floors").set_index("k")["best points"][1],
     flat=chapter.recorded("other_claims")
     .groupby("variant")
-    .cost.mean()["SMLE, MLP, flat start"],
+    .cost.mean()["SMLE, MLP, flat start, low rate"],
 )
 
 # %% [markdown]
@@ -125,10 +125,10 @@ chapter.glue(
 # ## The noise level decides the figures
 #
 # That agrees with the paper, but the four figures do not. The paper does not say how wide its clusters are, and every cost depends on that. We set
-# the width $\sigma = 0.06$ so that the two modes would cost about 0.007, the paper's first figure. Our agreement with that figure is therefore built in, and is
-# no evidence. To see what another choice would have given, we run all four cells at narrower widths, with the settings chosen above.
+# the width $\sigma = 0.06$ so that the two modes would cost about 0.007, the paper's first figure, and we placed the modes so that their midpoint would cost about 0.040, its second. Any agreement
+# with those figures is therefore built in, and is no evidence. To see what another choice would have given, we run all four cells at narrower widths, with the settings chosen above.
 
-# %% mystnb={"figure": {"caption": "The four cells across noise levels, as five seeds and a line through their medians. Each dotted line is the paper's figure for the cell of the same colour, and meets our curve at a different noise level, or at none."}, "image": {"alt": "Four rising curves of cost against noise level, above two grey floors. The end-to-end MLP follows the higher floor and crosses the paper's 0.002 near a noise level of 0.035."}} tags=["hide-input", "nbval-ignore-output"]
+# %% mystnb={"figure": {"caption": "The four cells across noise levels, as five seeds and a line through their medians. Each dotted line is the paper's figure for the cell of the same colour, and meets our curve at its own noise level, or at none."}, "image": {"alt": "Four rising curves of cost against noise level, above two grey floors. The end-to-end MLP follows the higher floor and crosses the paper's 0.002 near a noise level of 0.035."}} tags=["hide-input", "nbval-ignore-output"]
 levels = [noise for noise in noises if noise]
 shared = {"noise": levels, "compile": compiled, "seed": chapter.seeds[:5]}
 settings = [run for cell in tuned for run in grid(**cell, **shared)]
@@ -138,7 +138,7 @@ across = chapter.recorded("table1_noise")
 across["cell"] = across.method + ", " + across.energy
 limits = chapter.recorded("table1_noise_floors").set_index("noise")
 
-figure, panel = plt.subplots(figsize=(5.5, 5))
+figure, panel = plt.subplots(figsize=(5.5, 5.6))
 medians = across.pivot_table("cost", "noise", "cell", "median")
 for index, (cell, published) in enumerate(paper.items()):
     runs, colour = across[across.cell == cell], f"C{index}"
@@ -192,8 +192,9 @@ chapter.glue(
 #
 # 1. **SMLE with the GMM** costs a little more than the paper's 0.007, which it meets near $\sigma$ = {glue:text}`smle_gmm:.3f`. Its descents all run to
 #    the two modes, so eight answers are worth no more than two. All eight can also find the same mode, which makes them worth less.
-# 2. **SMLE with the MLP** does not meet the paper's 0.040 at any level. That is the cost of predicting the midpoint, {glue:text}`midpoint:.3f` on our data, and the paper's energy had one basin there. Ours finds
-#    both modes. With a flat start it too has one basin, but still costs only {glue:text}`flat:.3f` ({doc}`other_claims`). So this failure does not reproduce.
+# 2. **SMLE with the MLP** does not meet the paper's 0.040 at any level. The paper's energy had one basin between the clusters, and we read its figure as the cost of predicting the midpoint. On our data
+#    that costs {glue:text}`midpoint:.3f`, but only because we built the data to give it, so the match does not confirm our reading. Our energy finds both modes. With a flat start and a low learning rate it too
+#    has one basin, but still costs only {glue:text}`flat:.3f` ({doc}`other_claims`). So this failure does not reproduce.
 # 3. **End to end with the GMM**, the paper's 0.004 is met near $\sigma$ = {glue:text}`e2e_gmm:.3f`. At 0.06 it lies under the floor for independent draws {eq}`independent`, so no
 #    training could have reached it.
 # 4. **End to end with the MLP**, the paper's headline 0.002 is met near $\sigma$ = {glue:text}`e2e_mlp:.3f`. This model follows the floor at every level, and is {glue:text}`excess:.1%` above it at 0.06. So its cost
@@ -208,15 +209,17 @@ chapter.glue(
 #    seed. Is the gap larger than its uncertainty?
 # 2. If the clusters never mixed, the best eight points would cost a constant times $\sigma^2$. Is that so? Is it so for independent draws?
 
+# %% [markdown]
+# **Solution 1.** Yes, several times over. Every verdict in this book is read this way: a method wins only if the whole interval of the difference is on its side.
+
 # %% Solution to exercise 1 tags=["hide-cell"]
-# Yes, several times over. Every verdict in this book is read this way: a
-# method wins only if the whole interval of the difference is on its side.
 print(interval(costs["E2E, GMM"] - costs["E2E, MLP"], 5))
 
+# %% [markdown]
+# **Solution 2.** It is nearly so for the best points, but not for independent draws. Once in 128 times all eight land in one cluster. The price of that is set by the gap between the modes, which does
+# not shrink with $\sigma$.
+
 # %% Solution to exercise 2 tags=["hide-cell"]
-# Nearly so for the best points. Not for independent draws: once in 128 times
-# all eight land in one cluster, and the price of that is set by the gap
-# between the modes, which does not shrink with sigma.
 names = ["best points", "independent draws"]
 print(limits[names].div(limits.index**2, axis=0).round(2))
 

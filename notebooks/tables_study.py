@@ -151,7 +151,7 @@ table(
 # fixed points where the target is discrete. That is why most intervals include 1. A single run also varies by several percent, so the smaller safeguards are kept on slight evidence.
 # The points for rare modes and the ranks of skewed inputs were tried on the dirty table alone, which has both. SOAP is the optimizer: Adam, in the eigenvectors of the gradients' second moments.
 #
-# Letting each point descend a learned energy changes the cost by no more than its interval, and takes longer. So `SetRegressor` has no energy: it is a network with $K$ heads, trained on the cost of a randomized structured prediction energy network.
+# The last row is an exception to the rule. Letting each point descend a learned energy earns enough to pass it, but the gain is within its interval, and the fit takes longer. So `SetRegressor` has no energy: it is a network with $K$ heads, trained on the cost of a randomized structured prediction energy network.
 # The other three parts marked "no" are not in the library. Their rows are a kept record, of an earlier fit that had them.
 #
 # ## Against the rivals
@@ -184,19 +184,20 @@ table(
 )
 
 # %% mystnb={"figure": {"caption": "The same ratios, one mark for each split. Marks left of the line favour SetRegressor."}, "image": {"alt": "A row of marks for each table, on a logarithmic axis. Most lie left of the line at one."}} tags=["hide-input"]
-_, panel = plt.subplots(figsize=(5.5, 4.6))
+_, panel = plt.subplots(figsize=(5.5, 6.4))
 order = list(by_table.groups)
 places = logs.index.get_level_values("table").map(order.index).to_numpy()
 for index, (rival, marker) in enumerate(zip(rivals, "os^x", strict=True)):
     heights = places + 0.18 * (index - 1.5)
-    panel.plot(np.exp(logs[rival]), heights, marker, ms=4, label=rival)
+    panel.plot(np.exp(logs[rival]), heights, marker, ms=5, label=rival)
 panel.axvline(1, c="0.4", lw=1)
 panel.set_xscale("log", base=2)
-panel.xaxis.set_major_formatter("{x:.2g}")
+panel.set_xticks([1 / 16, 1 / 4, 1, 4, 16], ["1/16", "1/4", "1", "4", "16"])
+for row in range(0, len(order), 2):
+    panel.axhspan(row - 0.5, row + 0.5, color="0.94", zorder=0)
 panel.set_yticks(range(len(order)), order)
-panel.set(xlabel="cost of SetRegressor over the rival's")
-panel.invert_yaxis()
-panel.figure.legend(loc="outside upper center", ncols=4)
+panel.set(xlabel="our cost over the rival's", ylim=(len(order) - 0.5, -0.5))
+panel.figure.legend(loc="outside upper center", ncols=4, handlelength=1)
 plt.show()
 
 
@@ -224,15 +225,17 @@ chapter.glue(
     ),
     earlier=(means["ours"] / means["earlier fit"]).mean(),
 )
+overall = [one for _, one in by_table.mean().items()]
 chapter.claim(
-    "the geometric mean over the tables is no worse than the earlier fit's.",
-    by_table.mean()["earlier fit"].mean() <= 0,
+    "over all tables, it cannot be told from any rival or the earlier fit.",
+    not any(positive(one) or positive(-one) for one in overall),
 )
 live = pd.DataFrame({"table": [example], "cost": [cost]})
 chapter.agrees(live, "tables", ["table"], "cost", margin=0.2 * cost)
 
 # %% [markdown]
 # Of the {glue:text}`pairs:.0f` pairs of a table and a rival, the intervals support a win in {glue:text}`wins:.0f`. The losses that they support are: {glue:text}`losses`.
+# **Over all the tables together, no lead is shown**, since every interval of the last row holds 1.
 # The table's ratios are geometric means. The plain mean over the tables puts the cost at {glue:text}`earlier:.2f` of the earlier fit's. One split of the yacht table sways it: there the cost varies tenfold with the seed alone.
 #
 # It is not the best everywhere. By mean cost, it is more than 5% behind its best rival on {glue:text}`behind_on`. On the small tables, one or two test rows can make most of a cost, so three splits
@@ -295,11 +298,18 @@ chapter.claim(
         for one in tables.MODES
     ),
 )
-chapter.glue(within=100 * (misses <= 2).mean(), worst_miss=misses.max())
+held = 100 * ours.pivot_table("covered", "seed", "table")
+lowest = held.mean().idxmin()
+chapter.glue(
+    within=100 * (misses <= 2).mean(),
+    worst_miss=misses.max(),
+    lowest_table=lowest,
+    lowest=interval(held[lowest], 0),
+)
 
 # %% [markdown]
-# On average the estimate is right, except that with no noise at all it covers up to 3 points too much. One fit is less sure: {glue:text}`within:.0f`% of the coverages are within 2 points, and the worst is {glue:text}`worst_miss:.1f` points off. Part of that is the sampling error of any
-# 2,000 rows (exercise 1). The rest comes from estimating how much better the average of the networks is than each alone. When you need a guarantee, give `calibrate` rows of its own.
+# On average the estimate is right or a little high, by up to 3 points where there is no noise at all. One fit is less sure: {glue:text}`within:.0f`% of the coverages are within 2 points, and the worst is {glue:text}`worst_miss:.1f` points off. Part of that is the sampling error of any
+# 2,000 rows (exercise 1). The rest comes from estimating how much better the average of the networks is than each alone. On the ten tables whose costs we compared, three splits say less. The lowest coverage there, when 90% is asked, is {glue:text}`lowest` percent, on {glue:text}`lowest_table`. When you need a guarantee, give `calibrate` rows of its own.
 #
 # Where modes are separate, the balls skip the gaps that an interval must span. Elsewhere they are shorter only as far as the model is more exact. The wine ratings are whole numbers, which the predictions hit almost exactly, so there the
 # length says little.
@@ -323,6 +333,8 @@ table(
     "Coverage when 90% is asked of two predictions, with 95% intervals over "
     "nine fits, and what the estimator said.",
 )
+
+# %% tags=["hide-input"]
 silent = strained[strained.message == "silence"]
 chapter.claim(
     "where the estimator is silent, the mean coverage is at least 85%.",
@@ -337,9 +349,11 @@ chapter.claim(
 # 1. Even an exact conformal method misses its rate on any one calibration set. With $n$ rows, its coverage follows a beta distribution. How often is it within 2 points of 80%, with 300 rows and with 2,000?
 # 2. The estimator averages five networks. On the table fitted above, how does the cost change with two, each of which sees half of the rows?
 
+# %% [markdown]
+# **Solution 1.** The coverage is one order statistic of $n$ uniform draws, which is why its law is a beta distribution. Holding out 15% of 2,000 rows would miss too often, and so the estimator scores
+# every row.
+
 # %% Solution to exercise 1 tags=["hide-cell"]
-# The coverage is the rank-th smallest of n uniform draws. Holding out 15% of
-# 2,000 rows would miss too often, which is why every row is scored.
 from scipy import stats
 
 for n in (300, 2000):
@@ -347,9 +361,10 @@ for n in (300, 2000):
     law = stats.beta(rank, n + 1 - rank)
     print(f"{n} rows: {law.cdf(0.82) - law.cdf(0.78):.0%}")
 
+# %% [markdown]
+# **Solution 2.** Here it changes little, and the two together still see every row. One split is too noisy to tell, so repeat it over seeds before you believe a difference.
+
 # %% Solution to exercise 2 tags=["hide-cell", "nbval-ignore-output"]
-# Usually little, since the two together still see every row. One split is
-# too noisy to tell: repeat it over seeds before you believe a difference.
 halves = sl.SetRegressor(k=5, validation_fraction=0.5, random_state=seed)
 print(f"five {cost:.4g}, two {-halves.fit(X, y).score(X_test, y_test):.4g}")
 

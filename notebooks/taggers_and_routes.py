@@ -332,7 +332,7 @@ gap = interval(regrets["direct loss"] - regrets["least squares"])
 print("direct loss less least squares: {:.1f} ± {:.1f} points".format(*gap))
 
 # %% mystnb={"figure": {"caption": "The regret of each method on 2,000 new trips, with a dot for each town."}, "image": {"alt": "Four rows of dots along an axis of regret. The fewest roads lie far to the right. Direct loss, least squares and the true means lie close together on the left, in falling order."}} tags=["hide-input"]
-figure, axes = plt.subplots(figsize=(5.5, 2))
+figure, axes = plt.subplots(figsize=(5.5, 2.3))
 for name, values in regrets.items():
     axes.plot(values, [name] * seeds, "o", alpha=0.6)
 axes.set(xlabel="regret (%)", xlim=(0, None), ylim=(3.5, -0.5))
@@ -381,7 +381,7 @@ claim(
     "in every town, direct loss removes over half of the regret of the fewest roads.",
     (regrets["direct loss"] < regrets["fewest roads"] / 2).all(),
 )
-claim("least squares is ahead, by under two points.", 0 < gap[0] < 2)
+claim("least squares is ahead, by under two points.", gap[1] < gap[0] < 2)
 claim("the own solver learns the best route.", learned.equal(routes[:, 0]))
 
 # %% [markdown]
@@ -390,16 +390,19 @@ claim("the own solver learns the best route.", learned.equal(routes[:, 0]))
 # 1. The gradient of $\log Z$ holds the *marginals*: the probability of each tag at each word. Why? Use them to tag each test word with its likeliest tag. Does that get more words right than the best whole tagging?
 # 2. F1 lies between 0 and 1. For what share of the test sentences is `AnyLoss` sure to be exact under the CRF's scores, at $|\epsilon| = 1$ and at $|\epsilon| = 4$?
 
+# %% [markdown]
+# **Solution 1.** The derivative of $\log Z$ for one score is the sum of $e^{s(y)} / Z$ over the taggings that use it, which is their probability. If the model is right, each word's likeliest tag
+# makes the fewest errors on average, though together those tags may break the rule on `I` tags. On these sentences the two ways hardly differ.
+
 # %% Solution to exercise 1 tags=["hide-cell", "nbval-ignore-output"]
-# The derivative of log Z for one score is the sum of exp(s(y)) / Z over the
-# taggings that use it. The likeliest tag of each word makes the fewest errors
-# on average, though together those tags may break the rule on I tags.
 (marginals,) = torch.autograd.grad(chain.log_partition(scores).sum(), scores)
 each = (marginals[:, :, 0].argmax(-1) == tags[test])[mask[test]]
 print(f"{each.float().mean():.1%}, against {right.float().mean():.1%}")
 
+# %% [markdown]
+# **Solution 2.** The range of the loss is 1, so the $k$-th score must trail the first by $|\epsilon|$. The larger $|\epsilon|$ is, the fewer sentences pass.
+
 # %% Solution to exercise 2 tags=["hide-cell", "nbval-ignore-output"]
-# The range is 1, so the k-th score must trail the first by |epsilon|.
 _, values = sl.k_best(scores, chain, k)
 for size in (1, 4):
     sure = values[:, 0] - values[:, -1] >= size

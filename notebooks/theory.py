@@ -62,7 +62,7 @@ def gumbel(*shape):
 # %% mystnb={"figure": {"caption": "The expected loss of the choice among three classes, as the score of the best class rises. Without noise it has no slope to follow."}, "image": {"alt": "A step function for no noise, and two smooth falling curves for more noise."}} tags=["hide-input"]
 swept = scores.repeat(241, 1)
 swept[:, 0] = torch.linspace(-3, 5, 241)
-figure, panel = plt.subplots(figsize=(5.5, 2.6))
+figure, panel = plt.subplots(figsize=(5.5, 3))
 for level, style in [(0.0, "-"), (0.3, "--"), (1.0, "-.")]:
     losses = (argmax(swept + level * gumbel(4000, 1, 3)) @ costs).mean(0)
     panel.plot(swept[:, 0].cpu(), losses.cpu(), style, label=f"σ = {level:g}")
@@ -83,7 +83,7 @@ plt.show()
 # The picture shows this for our three classes. Only differences between scores matter, so each noisy draw is a point in a plane, which three borders divide among the classes.
 
 # %% tags=["hide-input", "nbval-ignore-output"]
-cloud = gumbel(250, 3)
+cloud, slopes = gumbel(250, 3), {}
 
 
 def draw(level, epsilon):
@@ -94,18 +94,19 @@ def draw(level, epsilon):
     before, after = (
         (one[:, :2] - one[:, 2:]).cpu() for one in (noisy, tilted)
     )
-    _, panel = plt.subplots(figsize=(5.5, 3.9))
+    _, panel = plt.subplots(figsize=(5.5, 4.4))
     for end in ([9, 9], [-9, 0], [0, -9]):
         panel.plot([0, end[0]], [0, end[1]], c="black", lw=1)
-    for index, at in enumerate([(3.2, -3.5), (-3.8, 5.2), (-3.8, -3.5)]):
+    for index, at in enumerate([(3.5, -3.5), (-3.8, 5.2), (-3.8, -3.5)]):
         panel.text(*at, f"class {index + 1}, cost {costs[index]:g}")
-    panel.scatter(*before[~moved].T, s=6, c="0.65")
+    panel.scatter(*before[~moved].T, s=9, c="0.6")
     paths = torch.stack([before[moved], after[moved]])
     panel.plot(paths[..., 0], paths[..., 1], c="C1", lw=0.7)
     panel.scatter(*after[moved].T, s=12, c="C3", zorder=3)
     chances = (scores / level).softmax(0)
     slope = chances[0] * (costs[0] - chances @ costs) / level
     estimate = change[:, 0].mean() / epsilon
+    slopes[level, epsilon] = estimate, slope
     panel.set(xlim=(-4, 7), ylim=(-4, 6))
     panel.set(xlabel="score 1 less score 3", ylabel="score 2 less score 3")
     panel.set_title(
@@ -118,10 +119,21 @@ Sliders(
     {"σ": [1.0, 0.5, 0.1], "ε": [-0.5, -1.0, -2.0, -8.0]},
     "Grey draws keep their class under the tilt. Orange ones have crossed a "
     "border, along their trails, and they alone make the gradient. "
-    "Lower σ, and the cloud shrinks away from the borders. Make ε large, and "
-    "all end in class 1, so that the estimate is steady but too small.",
+    "At ε = −8 nearly all end in class 1, so the estimate is steady but biased. "
+    "With σ = 1 or 0.5 it is then too shallow. With σ = 0.1 hardly a draw lies "
+    "near a border, so the exact slope is small, and every tilt overstates it.",
     "A cloud of points over three regions, some with trails across a border.",
 )
+
+# %% tags=["hide-input"]
+narrow, wide = (
+    [slopes[level, epsilon] for level, epsilon in slopes if level == 0.1],
+    [slopes[level, -8.0] for level in (1.0, 0.5)],
+)
+claim(
+    "at σ = 0.1, every estimate is too steep.", all(a < b for a, b in narrow)
+)
+claim("otherwise, ε = −8 is too shallow.", all(a > b for a, b in wide))
 
 # %% [markdown]
 # To turn the idea into a gradient, consider the expected value of the tilted maximum itself:
@@ -214,10 +226,10 @@ def closed_form(epsilon):
 
 exact = gradients["exact"][[0, 3]].cpu()
 sizes, errors, variances = torch.logspace(-2, 1.25, 14).tolist(), [], {}
-figure, axes = plt.subplots(3, figsize=(5.5, 5.6), sharex=True)
+figure, axes = plt.subplots(3, figsize=(5.5, 6.8), sharex=True)
 for sign, label, color, marker in [
-    (-1, "ε < 0: towards better", "C0", "o"),
-    (1, "ε > 0: away from worse", "C1", "s"),
+    (-1, "ε < 0: to better", "C0", "o"),
+    (1, "ε > 0: from worse", "C1", "s"),
 ]:
     drawn = torch.stack([estimates(sign * e)[:, [0, 3]] for e in sizes]).cpu()
     expected = torch.stack([closed_form(sign * size) for size in sizes])
@@ -300,7 +312,7 @@ cases = {
     ),
 }
 gaps = {}
-figure, axes = plt.subplots(1, 3, figsize=(5.5, 2.6))
+figure, axes = plt.subplots(1, 3, figsize=(5.5, 2.8))
 for panel, name in zip(axes, cases, strict=True):
     structure, mu, every = cases[name]
     every = every.flatten(1)
@@ -331,7 +343,7 @@ claim("it fails for the matching and the chain.", shared > 0.02)
 
 # %% mystnb={"figure": {"caption": "The share of 4 × 4 matching problems by their number of best solutions. The least noise breaks every tie."}, "image": {"alt": "A bar chart. Without noise most problems have two or more maximisers. With noise all have exactly one."}} tags=["hide-input"]
 tied, shares = (torch.randn(10_000, 16, **like) > 0).double(), {}
-figure, panel = plt.subplots(figsize=(5.5, 2.4))
+figure, panel = plt.subplots(figsize=(5.5, 2.8))
 for level, offset in [(0.0, -0.2), (0.001, 0.2)]:
     totals = (tied + level * gumbel(10_000, 16)) @ matchings.flatten(1).T
     best = (totals == totals.amax(1, True)).sum(1).clamp(max=6)
@@ -352,9 +364,10 @@ claim("none ties with it.", shares[0.001][0] == 100)
 # 1. The two solves share their noise. Draw fresh noise for the second one. What happens to the estimator's mean, and to its variance?
 # 2. The bias has opposite signs for $\epsilon$ and $-\epsilon$. Use that to make an estimator with less bias, at the same two solves.
 
+# %% [markdown]
+# **Solution 1.** The mean is the same. But now the two answers differ in most draws, and not only at a border, so the variance grows as $1/\epsilon^2$ in place of $1/|\epsilon|$.
+
 # %% Solution to exercise 1 tags=["hide-cell", "nbval-ignore-output"]
-# The mean is the same. But now the two answers differ in most draws, and not
-# only at a border, so the variance grows as 1 / ε² in place of 1 / |ε|.
 first, second = (scores + sigma * gumbel(samples, 3) for _ in range(2))
 fresh = (argmax(second - 0.1 * costs) - argmax(first)) / -0.1
 for name, draws in [("shared", estimates(-0.1)), ("fresh", fresh)]:
@@ -362,9 +375,10 @@ for name, draws in [("shared", estimates(-0.1)), ("fresh", fresh)]:
         f"{name}: mean {draws[:, 0].mean():.2f}, variance {draws[:, 0].var():.1f}"
     )
 
+# %% [markdown]
+# **Solution 2.** Tilt half as far in each direction. This is a central difference, in which the first-order terms of the bias cancel.
+
 # %% Solution to exercise 2 tags=["hide-cell", "nbval-ignore-output"]
-# Tilt half as far in each direction. This is a central difference, in which
-# the first-order terms of the bias cancel.
 central = (argmax(first + 0.5 * costs) - argmax(first - 0.5 * costs)).mean(0)
 for name, mean in [
     ("one side", estimates(-1.0).mean(0)),

@@ -25,20 +25,21 @@ for (const input of this.querySelectorAll('input')) {
   at = at * (+input.max + 1) + +input.value;
 }
 this.querySelectorAll('.frame').forEach((frame, i) => frame.classList.toggle('shown', i == at));"""
-_PLAY = """const input = this.parentNode.querySelector('input');
-clearInterval(this.timer);
-let at = 0;
+_PLAY = """const input = this.parentNode.querySelector('input'), stop = this.textContent == 'Stop';
+this.textContent = stop ? 'Play' : 'Stop';
+if (stop) return clearInterval(this.timer);
 this.timer = setInterval(() => {
-  input.value = at;
+  input.value = input.value == input.max ? 0 : +input.value + 1;
   input.dispatchEvent(new Event('input', {bubbles: true}));
-  if (at++ == input.max) clearInterval(this.timer);
+  if (input.value == input.max) this.click();
 }, 500);"""
 
 
 class Sliders:
     """Draws a figure for every combination of some values, and shows it in a notebook.
 
-    Each slider works by mouse or by the arrow keys. In print, three frames appear as stills.
+    Each slider works by mouse or by the arrow keys. A lone slider has a button that plays on
+    from the frame shown, and stops. In print, three frames appear as stills.
 
     Args:
         draw: Takes one value of each slider, in order, and draws a new Matplotlib figure.

@@ -13,6 +13,19 @@ function stackWideTables() {
   }
 }
 
+// A notebook cannot fold a cell of prose, so each solution's is moved into the fold of its code.
+function foldSolutions() {
+  for (const fold of document.querySelectorAll("article .cell > details")) {
+    const prose = fold.parentNode.previousElementSibling;
+    if (prose?.matches("p") && /^Solution \d+\./.test(prose.textContent)) {
+      prose.firstElementChild.remove(); // The fold has its own title.
+      prose.classList.add("solution");
+      fold.querySelector("summary").after(prose);
+    }
+  }
+}
+
+addEventListener("DOMContentLoaded", foldSolutions);
 addEventListener("resize", stackWideTables);
 addEventListener("load", () => {
   stackWideTables();

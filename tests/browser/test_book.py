@@ -3,6 +3,7 @@
 import functools
 import http.server
 import os
+import re
 import shutil
 import threading
 from pathlib import Path
@@ -30,7 +31,7 @@ OVERFLOWING = """() => {
             || one.getBoundingClientRect().right > edge + 1)
         .map((one) => `${one.tagName} ${one.id} ${one.textContent.slice(0, 60)}`);
 }"""
-# At the style's 120 dots an inch, this many pixels keep a label 9 pixels high on a phone.
+# At the style's 120 dots an inch, this many pixels keep a label 10 pixels high on a phone.
 WIDEST_FIGURE = 690
 
 
@@ -93,6 +94,7 @@ def test_a_page_works_offline_on_a_dark_phone(name, phone, site):
     assert phone.locator("article .math mjx-container").count() == formulas
     assert not phone.locator("mjx-merror, mjx-mtext[style*='red']").count()
     assert not failed
+    assert not phone.locator("article strong", has_text=re.compile(r"^Solution \d")).count()
     assert phone.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
     assert phone.evaluate("document.documentElement.scrollWidth") <= 390
     assert phone.evaluate(OVERFLOWING) == []
@@ -139,10 +141,32 @@ def test_sliders_work_by_keyboard_and_print_as_stills(browser, site):
         assert not page.locator(".sliders input:visible").count()
 
 
-def test_training_plays(browser, site):
+def test_training_plays_stops_and_plays_on(browser, site):
     with opened(browser, site + "notebooks/figure2.html", 1280) as page:
-        page.get_by_role("button", name="Play").press("Enter")
-        page.locator(".sliders .shown img[alt$='updates = 10.']").wait_for()
+        page.clock.install(time=0)
+        page.clock.pause_at(60)
+        button, updates = page.locator(".sliders button"), page.locator(".sliders output")
+        for milliseconds, label, shown in [
+            (1100, "Stop", "10"),
+            (5000, "Play", "10"),  # Stopped.
+            (600, "Stop", "20"),
+            (5000, "Play", "20"),
+            (9000, "Play", "320"),  # It stops by itself at the end,
+            (600, "Stop", "0"),  # and then begins again.
+        ]:
+            button.press("Enter")
+            page.clock.run_for(milliseconds)
+            assert (button.text_content(), updates.text_content()) == (label, shown)
+        assert page.locator(".sliders img:visible").get_attribute("alt").endswith("updates = 0.")
+
+
+def test_a_solution_is_prose_that_its_fold_hides(phone, site):
+    phone.goto(site + "notebooks/problem.html")
+    prose = phone.get_by_text("Half the time.")
+    assert not prose.is_visible()
+    phone.locator("summary", has_text="Solution to exercise 2").click()
+    assert prose.is_visible()
+    assert prose.evaluate("one => parseFloat(getComputedStyle(one).fontSize)") >= 15
 
 
 def test_each_verdict_links_to_a_section():
