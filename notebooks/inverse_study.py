@@ -113,7 +113,7 @@ for index, (name, marker) in enumerate(zip(names, "os^", strict=True)):
 for panel in panels:
     for row in range(0, len(shown), 2):
         panel.axhspan(row - 0.5, row + 0.5, color="0.94", zorder=0)
-panels[0].set_yticks(range(len(shown)), [fill(one, 15) for one in shown])
+panels[0].set_yticks(range(len(shown)), [fill(one, 16) for one in shown])
 panels[0].set(xlabel="valid (%)", ylim=(len(shown) - 0.5, -0.5))
 panels[1].set(xlabel="relative cost", xscale="log")
 panels[1].set_xticks([1, 3, 10], labels=[1, 3, 10])

@@ -287,7 +287,7 @@ print(
     f"it finds {discovered:.0%} of the unseen solutions that fit some puzzle"
 )
 
-# %% mystnb={"figure": {"caption": "The twelve answers of lowest energy for one clue, with their energies. A star marks a solution that training never showed, and a cross a near miss."}, "image": {"alt": "Twelve different chessboards that all keep one ringed queen, each under its energy. The solutions come first, and some have a star."}} tags=["hide-input"]
+# %% mystnb={"figure": {"caption": "The twelve answers of lowest energy for one clue, with their energies. A star marks a solution that training never showed, and a cross a near miss."}, "image": {"alt": "Twelve different chessboards that all keep one ringed queen, each under its energy. The solutions come first, and a star marks any that is new."}} tags=["hide-input"]
 answers, levels = model.search(puzzle, 12, progress=False)
 good, novel = valid(puzzle, answers)[0], (answers[0] @ unseen.T == n).any(1)
 stars = [

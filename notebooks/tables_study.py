@@ -342,6 +342,7 @@ chapter.claim(
 )
 
 # %% [markdown]
+# **Rows in time order that carry no labels are covered far too seldom**, and the estimator warns of it. Labelled blocks mend that, and so does calibrating on later rows, to within its interval.
 # A new group may score worse than all those that were fitted, so groups count as single rows do. That errs on the safe side, and more so when the rows of a group are only weakly alike.
 #
 # ## Exercises

@@ -97,8 +97,9 @@ def draw(level, epsilon):
     _, panel = plt.subplots(figsize=(5.5, 4.4))
     for end in ([9, 9], [-9, 0], [0, -9]):
         panel.plot([0, end[0]], [0, end[1]], c="black", lw=1)
-    for index, at in enumerate([(3.5, -3.5), (-3.8, 5.2), (-3.8, -3.5)]):
-        panel.text(*at, f"class {index + 1}, cost {costs[index]:g}")
+    for index, at in enumerate([(3.5, -3.5), (-3.7, 5.2), (-3.7, -3.5)]):
+        name = f"class {index + 1}, cost {costs[index]:g}"
+        panel.text(*at, name, backgroundcolor="white", zorder=4)
     panel.scatter(*before[~moved].T, s=9, c="0.6")
     paths = torch.stack([before[moved], after[moved]])
     panel.plot(paths[..., 0], paths[..., 1], c="C1", lw=0.7)
@@ -120,8 +121,9 @@ Sliders(
     "Grey draws keep their class under the tilt. Orange ones have crossed a "
     "border, along their trails, and they alone make the gradient. "
     "At ε = −8 nearly all end in class 1, so the estimate is steady but biased. "
-    "With σ = 1 or 0.5 it is then too shallow. With σ = 0.1 hardly a draw lies "
-    "near a border, so the exact slope is small, and every tilt overstates it.",
+    "With σ = 1 or 0.5 it is then too shallow. With σ = 0.1 the cloud barely "
+    "touches a border, so the exact slope is small, and all four tilts "
+    "overstate it.",
     "A cloud of points over three regions, some with trails across a border.",
 )
 

@@ -12,7 +12,8 @@ from spenlib.descent.spen import RandomizedSPEN
 from spenlib.randomness import seeded
 
 _CELLS = 100  # along each side of a panel, which is about 200 pixels wide
-_PANEL, _MARGIN = 2.0, 1.5  # in inches: two panels make a figure that a phone can show
+# In inches: a panel, and the room for labels beside and under it. A phone can show two panels.
+_PANEL, _BESIDE, _UNDER = 2.0, 1.35, 0.9
 
 
 def _subplots(rows: int, columns: int, **options: Any) -> tuple[Any, np.ndarray]:
@@ -48,7 +49,7 @@ def energy_panels(
     """
     if y.ndim not in (2, 3) or y.shape[-1] != 2 or len(y) != len(x):
         raise ValueError(f"y must have shape ({len(x)}, 2) or ({len(x)}, M, 2), got {(*y.shape,)}")
-    size = (_PANEL * len(x) + _MARGIN, _PANEL * len(models) + _MARGIN * 2 / 3)
+    size = (_PANEL * len(x) + _BESIDE, _PANEL * len(models) + _UNDER)
     figure, axes = _subplots(len(models), len(x), figsize=size, sharex=True, sharey=True)
     targets = y.cpu().double().view(len(y), -1, 2)
     descents = [m(x, generator=seeded(1), trajectory=True).cpu().double() for m in models.values()]
