@@ -146,7 +146,7 @@ chapter.claim(
 # On most days the two kinds of model choose paths that take about equally long. To see how they can differ, we pick the two test days on which each
 # gains most over the other.
 
-# %% mystnb={"figure": {"caption": "Paths from the top left to the bottom right. Darker roads were slower that day, the best path is that in hindsight, and each title gives the two models' regret. The upper row has direct loss's best days against least squares, and the lower row its worst."}, "image": {"alt": "Four grids of grey roads. On each, a blue path for direct loss, an orange one for least squares and a pale green band for the best in hindsight run from corner to corner."}} tags=["hide-input"]
+# %% mystnb={"figure": {"caption": "Paths from the top left to the bottom right. The green one was best in hindsight. Darker roads were slower that day, and each title gives the two models' regret. The upper row has direct loss's best days against least squares, and the lower row its worst."}, "image": {"alt": "Four grids of grey roads. On each, a blue path for direct loss, an orange one for least squares and a pale green band for the best in hindsight run from corner to corner."}} tags=["hide-input"]
 routes = {
     "direct loss": town.argmax(models["DirectLoss"](x_test)),
     "least squares": town.argmax(models["least squares"](x_test)),
@@ -252,7 +252,7 @@ table(
 )
 
 # %% [markdown]
-# Towns differ far more than methods do, so those intervals overlap. But every method saw the same towns, and we can compare them town by town.
+# Towns differ more than most methods do, so many of those intervals overlap. But every method saw the same towns, and we can compare them town by town.
 
 # %% mystnb={"figure": {"caption": "Each method's regret relative to that of SPO+ in the same town, with 95% intervals. Left of the line is better than SPO+. The two panels have different scales."}, "image": {"alt": "Two panels of dots with error bars. On the standard grid, PFYL and direct loss with fixed noise or at its defaults lie on the zero line, and least squares far to its right. With floods, the three tuned direct losses lie to the left of the line."}} tags=["hide-input"]
 regrets = {

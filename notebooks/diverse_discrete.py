@@ -214,9 +214,9 @@ table(
 # differ. Where two tags are nearly tied, four sets with equal scores already try both. Little then pushes the scores themselves apart, and when the
 # noise is switched off for prediction, the answers fall together. Sets that train without noise confirm this, for they stay further apart.
 #
-# Keeping the noise, or training without it, does not mend the error. The doubt in a sentence lies in a few words, and the useful guesses are the
-# combinations of their tags. Which words those are differs from one sentence to the next. Noise finds the combinations only by luck, and our sets,
-# which score each word by itself, cannot tell which is the doubtful one. The K best list exactly these combinations.
+# Keeping the noise, or training without it, does not mend the error. The ambiguity in a sentence lies in a few words, and the useful guesses are the
+# combinations of their tags. Which words those are differs from one sentence to the next. Noise finds the combinations only by chance, and our sets,
+# which score each word by itself, cannot tell which is the ambiguous one. The K best list exactly these combinations.
 #
 # So the remedy is to use both. `distinct_argmax` lets each set in turn take its best answer that no earlier set has taken. Sets that differ keep
 # their own answers, so the Oracle-K loss cannot rise. Sets that agree give the K best of their shared scores. On tagging, that cuts the gap to
@@ -280,8 +280,8 @@ chapter.glue(
 # %% [markdown]
 # ## When to use which
 #
-# ```{table} Which way suits which kind of doubt.
-# | The doubt is | Use | Because |
+# ```{table} Which way suits which kind of ambiguity.
+# | The ambiguity is | Use | Because |
 # |---|---|---|
 # | Local, and one model can express it, as in tagging | `k_best` | It needs no special training, and any K may be asked for afterwards |
 # | Between a few quite different answers | `OracleDirectLoss`, then `distinct_argmax` | One set of scores cannot hold two such answers without also allowing their mixtures |

@@ -138,7 +138,7 @@ north = heun(x[:100], constraint=lambda x, y: (-y[..., 1]).relu())
 # ## A cost
 #
 # A cost maps two tensors of shape `(..., D)` to `(...)`. By default it is the squared distance. Suppose that only the ship's latitude matters, which is the second axis. `train` passes on to the loss whatever
-# `loss_options` returns for the share of training that is done. Here the starts are learned, so they are free to line up from south to north.
+# `loss_options` returns for the share of training that is done. We train the same model on each cost. Its starts are learned, so they are free to take six different latitudes.
 
 
 # %% tags=["nbval-ignore-output"]
@@ -146,21 +146,20 @@ def latitude(predictions, targets):
     return (predictions - targets)[..., 1].abs()
 
 
-starts = sl.LearnedStarts(6, 2, region=sl.Box(-2, 2))
-optimizer = sl.GradientDescent(5, step_size=0.3)
-lined = sl.RandomizedSPEN(FastRing(), starts, optimizer).to(device)
-sl.train(
-    lined,
-    (x[500:], y[500:]),
-    steps=steps,
-    learning_rate=0.05,
-    loss_options=lambda done: {"cost": latitude},
-)
-errors = [
-    sl.oracle_cost(model(x[:500]), y[:500], cost=latitude)
-    for model in (lined, spokes)
-]
-print("error in latitude {:.2f}, and with spokes {:.2f}".format(*errors))
+errors = {}
+for cost in (sl.squared_distance, latitude):
+    starts = sl.LearnedStarts(6, 2, region=sl.Box(-2, 2))
+    optimizer = sl.GradientDescent(5, step_size=0.3)
+    model = sl.RandomizedSPEN(FastRing(), starts, optimizer).to(device)
+    sl.train(
+        model,
+        (x[500:], y[500:]),
+        steps=steps,
+        learning_rate=0.05,
+        loss_options=lambda done, cost=cost: {"cost": cost},
+    )
+    errors[cost] = sl.oracle_cost(model(x[:500]), y[:500], cost=latitude)
+    print(f"{cost.__name__}: error in latitude {errors[cost]:.2f}")
 
 # %% [markdown]
 # ## A solver
@@ -254,7 +253,10 @@ claim(
     costs["optimizer"] < 1.2 * costs["starts"],
 )
 claim("it obeys a constraint.", north[..., 1].min() > -1e-4)
-claim("training on the latitude lowers its error.", errors[0] < errors[1])
+claim(
+    "training on the latitude lowers its error.",
+    errors[latitude] < errors[sl.squared_distance],
+)
 claim(
     "the learned packing halves the regret.",
     regret(packed) < regret(blind) / 2,

@@ -416,7 +416,7 @@ claim("their shares sum to one.", np.allclose(alloys.sum(1), 1))
 #
 # - A learned model is only as good as its data. Answers stay inside the range of the training designs unless you give `bounds`. The reported error grows where
 #   rows are sparse, but it is an estimate and not a guarantee.
-# - Every row is fitted. One wrong value, such as −9999, can spoil the whole model, so `fit` warns of far rows and lists them in `outliers_`. Drop those that are errors.
+# - Every row is fitted. One wrong value, such as −9999, can spoil the whole model, so `fit()` warns of far rows and lists them in `outliers_`. Drop those that are errors.
 # - A surface is found only if polynomials describe it: of degree 10 for two design columns, 4 for six and 2 for ten, given a thousand rows or so. Beyond 21 columns, only
 #   planes and sums of squares are found. Prediction on a surface takes ten or more times as long.
 # - The learned model is smooth, so it blurs a jump in $f$ and is less exact all around it.

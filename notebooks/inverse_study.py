@@ -95,7 +95,7 @@ print(f"{(errors < 1e-4).mean():.1%} valid, at an Oracle-8 cost of {cost:.3f}")
 # The rows of the estimator, and of Neural Adjoint from the nearest rows, were recorded after the others, on the same pairs. The learned $f$ that they used is therefore another fit of the same
 # network by the same recipe.
 
-# %% mystnb={"figure": {"caption": "Validity and coverage of eight answers, with 95% intervals. The best is a high share on the left, and a low cost on the right. Methods that end in a descent are nearly all valid, and differ in how well their starts cover the solutions."}, "image": {"alt": "Two panels with a row for each method and a mark for each task. InverseRegressor has all answers valid at a cost near one. K heads have few valid answers, and both forms of Neural Adjoint have a higher cost."}} tags=["hide-input"]
+# %% mystnb={"figure": {"caption": "Validity and coverage of eight answers, with 95% intervals. More valid answers are better, and so is a lower cost. Methods that end in a descent are nearly all valid, and differ in how well their starts cover the solutions."}, "image": {"alt": "Two panels with a row for each method and a mark for each task. InverseRegressor has all answers valid at a cost near one. K heads have few valid answers, and both forms of Neural Adjoint have a higher cost."}} tags=["hide-input"]
 ours = inverse.OURS
 by_run = results.set_index(["method", "task", "seed"]).sort_index()
 rival = results.join(

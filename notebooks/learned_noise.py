@@ -242,7 +242,7 @@ chapter.glue(
 # far too small, it gains {glue:text}`recovered` points on $\sigma = 1$. But it stays {glue:text}`small` points behind a tuned constant there, and {glue:text}`plain` points behind on the plain task.
 # When the scores are too large or uneven, it cannot be told from the others, and the tuning itself chose $\sigma = 1$. So if you can afford a few runs, tune a constant.
 #
-# With a large negative $\epsilon$, the bias seen in {doc}`theory` leans towards less noise.
+# Where a learned $\sigma$ helps, it does so by shrinking. With a large negative $\epsilon$, the bias seen in {doc}`theory` leans that way too, so some of the gain may be due to the bias.
 #
 # ## Exercises
 #

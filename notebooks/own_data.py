@@ -218,13 +218,13 @@ claim("both predicted poses reach the hand.", reached.max() < 0.1)
 #
 # The rows are taken to be independent. If several belong together, such as the visits of one patient, pass their labels as `fit(X, y, groups=...)`. Otherwise a network is judged on rows that it has all but seen,
 # and the radii come out far too small for a new patient. For rows in time order, label thirty or more long blocks of time, or `calibrate` on later rows. Without labels, `predict_radius` warns if neighbouring rows have like
-# errors, by Bartels's rank test, and `fit` warns if over a third of the rows equal another row.
+# errors, by Bartels's rank test, and `fit()` warns if over a third of the rows equal another row.
 #
 # A table is an array, a sparse matrix, or a pandas, polars or pyarrow frame. Missing values, text, and columns that differ from those at fitting are errors, so put an imputer or an encoder in
 # a `Pipeline`. A pipeline does not know `predict_radius`; call `pipe[-1].predict_radius(pipe[:-1].transform(X))`, and likewise for `calibrate`.
 #
 # Every row is fitted, however far its target lies from the others. A total loss among small claims is what $K$ answers are for: it gets one of them, and the other answers stay as precise as without it.
-# No rule can tell such a loss from a mark for a missing value, such as −9999. So where a few isolated rows carry most of the cost of a single answer, `fit` warns with their positions and values, and lists
+# No rule can tell such a loss from a mark for a missing value, such as −9999. So where a few isolated rows carry most of the cost of a single answer, `fit()` warns with their positions and values, and lists
 # them in `outliers_`. If they are errors, drop them and fit again.
 #
 # The estimator works with `cross_val_score`, `GridSearchCV` and pickle, and `score` is the negative Oracle-K cost. Its unit follows `cost` and `standardize`, so a search over those needs a scorer of its own. It meets scikit-learn's estimator checks, except those that expect one answer a row, forbid

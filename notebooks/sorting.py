@@ -231,7 +231,7 @@ chapter.glue(
 # until early stopping ends the run, while a learned $\sigma$ shrinks out of the way. Its lead over no noise at all is {glue:text}`over_none` points there, which shows nothing. Of the six lengths, only $d = 60$ gives
 # a lead beyond its interval, of {glue:text}`sixty` points.
 #
-# **Fresh data and a schedule matter more than the noise.** With our recipe all three direct variants are close. With $\sigma = 1$, the percentage sorted is {glue:text}`hundred` at $d = 100$ and, over three seeds,
+# **The recipe matters more than the noise.** Ours differs from the authors' in six ways at once, so these runs do not say which of them counts. With it, all three direct variants are close. With $\sigma = 1$, the percentage sorted is {glue:text}`hundred` at $d = 100$ and, over three seeds,
 # {glue:text}`largest` at $d = 200$. Noise still pays outside the training range, where the noiseless sorter fails at much shorter lengths. At $d = 100$ no method carries over reliably.
 #
 # **Gumbel-Sinkhorn's failure is mostly a matter of its temperature.** At $\tau = 1$ it falls far behind. Tuned, it is level with direct loss up to $d = 60$. At $d = 100$ the lead of the

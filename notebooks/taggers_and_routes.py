@@ -235,10 +235,10 @@ chances = (values - chain.log_partition(scores)[:, None]).exp()  # (N, K)
 
 
 def show(label, row, names, real):
-    print(f"{label:>5}", *(f"{names[i]:8}" for i in row[real]))
+    print(f"{label:>5}", *(f"{names[i]:7}" for i in row[real]))
 
 
-for row in (mask[test].sum(1) <= 6).nonzero()[:2, 0]:
+for row in (mask[test].sum(1) <= 5).nonzero()[:2, 0]:
     real = mask[test][row]
     show("", words[test][row], WORDS, real)
     show("true", tags[test][row], TAGS, real)
