@@ -137,17 +137,17 @@ north = heun(x[:100], constraint=lambda x, y: (-y[..., 1]).relu())
 # %% [markdown]
 # ## A cost
 #
-# A cost maps two tensors of shape `(..., D)` to `(...)`. By default it is the squared distance. Suppose that only the ship's latitude matters, which is the second axis. `train` passes on to the loss whatever
-# `loss_options` returns for the share of training that is done. We train the same model on each cost. Its starts are learned, so they are free to take six different latitudes.
+# A cost maps two tensors of shape `(..., D)` to `(...)`. By default it is the squared distance. Suppose that a miss matters only if the ship is north of the lighthouse, where the rocks are. `train` passes on to the loss whatever
+# `loss_options` returns for the share of training that is done. We train the same model on each cost. Its starts are learned, so they are free to gather in the north.
 
 
 # %% tags=["nbval-ignore-output"]
-def latitude(predictions, targets):
-    return (predictions - targets)[..., 1].abs()
+def northern(predictions, targets):
+    return (predictions - targets).square().sum(-1) * (targets[..., 1] > 0)
 
 
 errors = {}
-for cost in (sl.squared_distance, latitude):
+for cost in (sl.squared_distance, northern):
     starts = sl.LearnedStarts(6, 2, region=sl.Box(-2, 2))
     optimizer = sl.GradientDescent(5, step_size=0.3)
     model = sl.RandomizedSPEN(FastRing(), starts, optimizer).to(device)
@@ -158,8 +158,8 @@ for cost in (sl.squared_distance, latitude):
         learning_rate=0.05,
         loss_options=lambda done, cost=cost: {"cost": cost},
     )
-    errors[cost] = sl.oracle_cost(model(x[:500]), y[:500], cost=latitude)
-    print(f"{cost.__name__}: error in latitude {errors[cost]:.2f}")
+    errors[cost] = sl.oracle_cost(model(x[:500]), y[:500], cost=northern)
+    print(f"trained on {cost.__name__}: northern cost {errors[cost]:.3f}")
 
 # %% [markdown]
 # ## A solver
@@ -254,8 +254,8 @@ claim(
 )
 claim("it obeys a constraint.", north[..., 1].min() > -1e-4)
 claim(
-    "training on the latitude lowers its error.",
-    errors[latitude] < errors[sl.squared_distance],
+    "training on the northern cost lowers it by over a third.",
+    errors[northern] < errors[sl.squared_distance] / 1.5,
 )
 claim(
     "the learned packing halves the regret.",
