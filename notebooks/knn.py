@@ -244,27 +244,25 @@ for data, one in runs.items():
 #
 # On MNIST we simply train the $\sigma = 1$ model for three times as long. On Fashion-MNIST we also choose $k$ (5 or 15) and $-\epsilon$ (16 or 128) by short runs on the validation split, and average the
 # embeddings of each image and its mirror image. The idea of trying a larger $k$ came from the test scores above, so that set is not wholly new to this recipe.
+#
+# The best relaxation there, stochastic NeuralSort, gets the same recipe, the same steps and as many choices: $k$ of 5 or 15, and $\tau$ of 64 or 512.
 
 # %% tags=["hide-input"]
-long = pd.concat([recorded[longer], chapter.recorded("knn_long")]).groupby(
-    "data", sort=False
-)
-published = pd.Series({"mnist": 99.5, "fashion-mnist": 93.5})
+ours = pd.concat([recorded[longer], chapter.recorded("knn_long")])
+rival = chapter.recorded("knn_rival")
+long = pd.concat([ours, rival]).groupby(["data", "method"], sort=False)
 columns = {
     "k": long.k.first(),
     "steps": long.steps.first(),
-    "minutes": (long.cpu_seconds.mean() / 60).round(1),
-    "ours (%)": long.accuracy.agg(interval, 2),
-    "NeuralSort (%)": published,
+    "accuracy (%)": long.accuracy.agg(interval, 2),
 }
 table(
-    pd.DataFrame(columns),
-    "Test accuracy over three seeds, beside NeuralSort's published figures.",
-    "data",
+    pd.DataFrame(columns), "Test accuracy after longer runs, on three seeds."
 )
 
 # %% The code that judges those intervals tags=["hide-cell"]
-for data, rows in long:
+published = {"mnist": 99.5, "fashion-mnist": 93.5}
+for data, rows in ours.groupby("data"):
     lead = rows.accuracy - published[data]
     side = (
         "above"
@@ -273,10 +271,22 @@ for data, rows in long:
         if positive(-lead)
         else "level with"
     )
-    chapter.glue(**{data.split("-")[0]: side})
+    chapter.glue(**{data.split("-")[0]: f"{side} its {published[data]}%"})
+both = pd.concat([chapter.recorded("knn_long"), rival])
+both = by_seed(both, "accuracy", "method")
+lead = both["direct, σ = 1"] - both["stochastic NeuralSort"]
+chapter.glue(lead=interval(lead, 2))
+
+# %% tags=["hide-input"]
+chapter.claim(
+    "in the long runs on Fashion-MNIST, direct loss beats NeuralSort.",
+    positive(lead),
+)
 
 # %% [markdown]
-# Judged by their intervals, our runs are {glue:text}`mnist` the published figure on MNIST, and {glue:text}`fashion` it on Fashion-MNIST. The published figures are for the best $k$ after 200 passes
+# On Fashion-MNIST, direct loss leads the relaxation by {glue:text}`lead` points. Both chose the largest $k$ and scale that they were offered, so more tuning might help either.
+#
+# NeuralSort's authors also published figures. Judged by their intervals, our runs of direct loss are {glue:text}`mnist` on MNIST, and {glue:text}`fashion` on Fashion-MNIST. Those figures are for the best $k$ after 200 passes
 # through the data, with another network on MNIST and a ResNet-18 on Fashion-MNIST. One pass is 275 of our steps.
 #
 # ## Exercises
@@ -284,17 +294,19 @@ for data, rows in long:
 # 1. In the first example, a wrong candidate scores $-2$ and the next right one $-3$. How large must $-\epsilon$ be before there is any gradient?
 # 2. The small model was trained for five neighbours. Does it also beat the pixels for one, and for fifty?
 
+# %% [markdown]
+# **Solution 1.** The tilt lowers the wrong candidate by $|\epsilon|$ times its cost of 1/2, and must make up a lead of 1. So $-\epsilon$ must pass 2.
+
 # %% Solution to exercise 1 tags=["hide-cell"]
-# The tilt lowers the wrong candidate by epsilon times its cost of 1/2, and
-# must make up a lead of 1. So the threshold is 2.
 for epsilon in (-1.9, -2.1):
     loss = sl.DirectLoss(sl.TopK(2), 0.0, epsilon, growth=1.0)
     loss(scores, wrong_label / 2)
     print(f"ε = {epsilon}: share changed {loss.changed}")
 
+# %% [markdown]
+# **Solution 2.** For one it only ties, and for fifty it wins by far. In training, five of 100 candidates are half of a class, so the model learns to gather whole classes.
+
 # %% Solution to exercise 2 tags=["hide-cell", "nbval-ignore-output"]
-# The gain is greatest for many. In training, five of 100 candidates are half
-# of a class, so the model learns to gather whole classes.
 for k in (1, 50):
     shares = (
         wrong_neighbours(one, known, unseen, k)

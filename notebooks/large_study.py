@@ -256,8 +256,8 @@ table(
 
 # %% [markdown]
 # - **The ranking term** puts the list in order, and helps the descents a little. The first answer and the coverage hardly need it.
-# - **Mirror descent** more than doubles the share of valid descents. With gradient descent the search usually recovers, but it was far worse on one seed, which is why those intervals are wide.
-# - **Annealing** adds about seven points of coverage here. On Sudoku and on the denser graphs it is the difference between failing and solving.
+# - **Mirror descent** raises the share of valid descents. With gradient descent the search usually recovers, but it was far worse on one seed, which is why those intervals are wide.
+# - **Annealing** adds about seven points of coverage here. On Sudoku with 25 clues and on the denser graphs it is the difference between failing and solving.
 #
 # ## The work
 #
@@ -299,7 +299,10 @@ table(
 # The first three test images of each set, and the eight completions by the README's SPEN at its defaults. A frame marks the closest.
 # ```
 #
-# For the tuned rows, each method trains for between one and two minutes on one core, and tries two widths and two learning rates on MNIST's validation images. The SPEN can also be given 64 starts after it has been trained with 8.
+# For the tuned rows, each method trains for between one and two minutes on one core, and tries four settings on each set's validation images. On MNIST these are two widths and two learning rates.
+# On Fashion-MNIST they are two rates, with two widths for the heads and with 5 or 10 steps of descent for the SPEN. We drew up that second round after seeing the test costs of MNIST's settings there, which the table also shows.
+#
+# The SPEN can be given 64 starts after it has been trained with 8. The row with no local term or axes is the paper's model: an `MLPEnergy` with starts in the unit box.
 
 # %% Tuning and running the images tags=["hide-cell", "nbval-ignore-output"]
 # Each width has the number of steps that takes one to two minutes.
@@ -383,8 +386,17 @@ _ = chapter.run("halves_fashion", halves.trial, runs if study else [])
 
 # %% tags=["hide-input"]
 completed = chapter.recorded("halves")
-completed["model"] = completed.method + (completed.batch_size == 64).map(
+kinds = (completed.batch_size == 64).map(
     {True: ", defaults", False: ", tuned"}
+)
+kinds[completed.images != "MNIST"] = ", as tuned on MNIST"
+completed = pd.concat(
+    [
+        completed.assign(model=completed.method + kinds),
+        chapter.recorded("halves_fashion").assign(
+            model=lambda rows: rows.method + ", tuned"
+        ),
+    ]
 )
 wider = completed.dropna(subset="cost_64")
 rows = pd.concat(
@@ -415,9 +427,11 @@ chapter.glue(
     mnist_8=interval(eight["MNIST"], 1),
     fashion_8=interval(eight["Fashion-MNIST"], 1),
     mnist_64=interval(-many["MNIST"], 1),
-    worst=eight["Fashion-MNIST"].max(),
-    others=eight["Fashion-MNIST"].nsmallest(4).mean(),
-    fashion_64=interval(many["Fashion-MNIST"], 1),
+    fashion_64=interval(-many["Fashion-MNIST"], 1),
+    worst=costs["Fashion-MNIST", "SPEN, as tuned on MNIST"].max(),
+    others=costs["Fashion-MNIST", "SPEN, as tuned on MNIST"]
+    .nsmallest(4)
+    .mean(),
     spen_seconds=times.train_seconds["SPEN, tuned"],
     heads_seconds=times.train_seconds["K heads, tuned"],
     slower=times.milliseconds["SPEN, tuned"]
@@ -425,11 +439,14 @@ chapter.glue(
 )
 
 # %% [markdown]
-# **At K = 8 the heads are still better.** The tuned SPEN costs {glue:text}`mnist_8` percent more than they do on MNIST, and {glue:text}`fashion_8` percent more on Fashion-MNIST. That wide interval comes from one seed that trained badly, and ended {glue:text}`worst:.0f` percent behind.
-# The other four average {glue:text}`others:.1f` percent. The SPEN also trained for longer, {glue:text}`spen_seconds:.0f` s against {glue:text}`heads_seconds:.0f` s,
-# and it takes {glue:text}`slower:.0f` times as long to answer. The best heads were the narrower of the two tried, so more tuning might favour them further.
+# **At K = 8 the tuned heads are still better, on every seed.** The tuned SPEN costs {glue:text}`mnist_8` percent more than they do on MNIST, and {glue:text}`fashion_8` percent more on Fashion-MNIST.
+# It trained for {glue:text}`spen_seconds:.0f` s against their {glue:text}`heads_seconds:.0f` s, and it takes {glue:text}`slower:.0f` times as long to answer. At the defaults the SPEN is ahead, but its steps take about ten times as long.
 #
-# What the SPEN offers is that K is not fixed. With 64 starts and no more training, it costs {glue:text}`mnist_64` percent less than the eight heads on MNIST. **On Fashion-MNIST no lead is shown**: with that seed among them, it costs {glue:text}`fashion_64` percent more.
+# **Training through a descent can also break down.** With MNIST's settings, one seed on Fashion-MNIST ends at a cost of {glue:text}`worst:.1f`, where the other four average {glue:text}`others:.1f`. Past the middle of that run, its gradient grows a hundredfold within a few updates, and its loss never recovers.
+# That gradient is a product with one factor for each step of descent. A factor magnifies errors where the step size times the energy's curvature is over 2, and training sharpens the energy until many steps are past that limit.
+# So watch the loss for such a jump, and pass `validation` to `train`, which then keeps the best weights.
+#
+# What the SPEN offers is that K is not fixed. With 64 starts and no more training, it costs {glue:text}`mnist_64` percent less than the eight heads on MNIST, and {glue:text}`fashion_64` percent less on Fashion-MNIST.
 # Neither is a comparison at equal K, since a network could be trained anew with 64 heads.
 
 # %% tags=["hide-input"]
@@ -494,9 +511,13 @@ chapter.claim(
     "on images, with 8 answers, the SPEN is behind tuned heads on every seed.",
     all((one > 0).all() for one in eight.values()),
 )
-chapter.claim("with 64 starts it is ahead on MNIST.", positive(-many["MNIST"]))
 chapter.claim(
-    "on Fashion-MNIST that is not shown.", not positive(-many["Fashion-MNIST"])
+    "it is within 10% of their cost.",
+    all(positive(10 - one) for one in eight.values()),
+)
+chapter.claim(
+    "with 64 starts it is ahead on both sets.",
+    all(positive(-one) for one in many.values()),
 )
 chapter.claim("no head is left that never wins.", completed.dead.max() == 0)
 

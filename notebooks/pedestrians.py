@@ -136,14 +136,12 @@ torch.testing.assert_close(model.loss(past, future, *others), ade + fde / 2)
 # which is Adam in rotated coordinates. The encoder and the curves are in `notebooks/support/forecaster.py`,
 # and the training is in `paths.py` beside it.
 
-# %% mystnb={"figure": {"caption": "Twenty futures for each of three test walkers of this run. One fan must serve whichever way the walker turns, and the closest future alone is scored."}, "image": {"alt": "Three panels. In each, an observed path fans out into twenty predicted paths, and the true future follows one of them."}} tags=["hide-input"]
+# %% mystnb={"figure": {"caption": "Twenty futures for each of two test walkers of this run. One fan must serve whichever way the walker turns, and the closest future alone is scored."}, "image": {"alt": "Two panels. In each, an observed path fans out into twenty predicted paths, and the true future follows one of them."}} tags=["hide-input"]
 # The walkers at these quantiles of turning, from right to left, whatever their errors.
 heading, onward = past[:, -1] - past[:, -3], future[:, -1] - past[:, -1]
 turning = heading[:, 0] * onward[:, 1] - heading[:, 1] * onward[:, 0]
-shown = turning.argsort()[
-    [int(share * len(past)) for share in (0.1, 0.5, 0.9)]
-]
-figure, axes = plt.subplots(1, 3, figsize=(5.5, 3))
+shown = turning.argsort()[[int(share * len(past)) for share in (0.1, 0.9)]]
+figure, axes = plt.subplots(1, 2, figsize=(5.5, 3))
 for panel, row in zip(axes, shown, strict=True):
     seen, truth, fan = (part[row].cpu() for part in (past, future, futures))
     closest = fan[(fan - truth).norm(dim=-1).mean(1).argmin()]
@@ -216,7 +214,8 @@ if scene == "forks":
 
 # %% tags=["hide-input"]
 recorded = chapter.recorded("pedestrians")
-real = recorded[recorded.scene != "forks"]
+every = recorded[recorded.scene != "forks"]
+real = every[every.method != paths.NOISY]
 by_seed = real.groupby(["method", "seed"], sort=False)[scores].mean()
 means = by_seed.groupby("method", sort=False).agg(
     lambda values: interval(values, 3)
@@ -304,10 +303,54 @@ chapter.claim(
 # So a forecast there reaches 8 s ahead, not 4.8 s. We keep the file as it is, as EigenTrajectory does. A
 # result on the original annotations, such as NMRF's, is for a shorter forecast.
 #
+# ### With a tracker's error
+#
+# The benchmark's positions are smoother than any tracker's. People marked a walker now and then, and the positions between those marks were interpolated.
+# We call a test track *interpolated* if its last two observed steps agree within a millimetre. From {glue:text}`fewest:.0%` of a scene's tracks to {glue:text}`most:.0%` are.
+# On them the last step already points at a later mark, which a model can learn.
+#
+# To see what that is worth, we add Gaussian noise of 1 cm to every observed coordinate of the test tracks, and leave the true futures alone. We also train a SPEN with such noise on half of its tracks.
+
+# %% tags=["hide-input"]
+noisy = [f"noisy_{score}" for score in scores]
+both = every.groupby(["method", "seed"], sort=False)[scores + noisy].mean()
+shown = both.groupby("method", sort=False).mean().map("{:.3f}".format)
+columns = {
+    "as given": shown.minADE + " / " + shown.minFDE,
+    "with 1 cm of noise": shown.noisy_minADE + " / " + shown.noisy_minFDE,
+}
+table(
+    pd.DataFrame(columns),
+    "minADE / minFDE in metres, as the mean of five scenes and three seeds.",
+)
+
+# %% tags=["hide-input"]
+shares = real.groupby("scene").interpolated.first()
+plain, hardened = both.loc["SPEN"], both.loc[paths.NOISY]
+chapter.glue(
+    fewest=shares.min(),
+    most=shares.max(),
+    noisy_ade=interval(plain.noisy_minADE, 3),
+    noisy_fde=interval(plain.noisy_minFDE, 3),
+    noisy_gain=interval(1000 * (plain - hardened).noisy_minADE, 1),
+    clean_loss=interval(1000 * (hardened - plain).minADE, 1),
+)
+chapter.claim(
+    "with that noise, neither SPEN is shown to be below those figures.",
+    not any(
+        (one.mean() + one.agg(half_width) < [0.185, 0.315]).all()
+        for one in (plain[noisy], hardened[noisy])
+    ),
+)
+
+# %% [markdown]
+# With the noise, the SPEN's errors rise to {glue:text}`noisy_ade` m and {glue:text}`noisy_fde` m. Training with it lowers that minADE by {glue:text}`noisy_gain` mm, and raises the one on the
+# tracks as given by {glue:text}`clean_loss` mm. It does not restore the lead, so our recipe stays without it. We do not know how much the published models would lose to the same noise.
+#
 # ## Verdict
 #
 # The SPEN averages {glue:text}`ade:.3f` m and {glue:text}`fde:.3f` m, after {glue:text}`spen_seconds:.0f` s on
-# one core for each scene. That is a little below every published figure in the table. The intervals
+# one core for each scene. That is a little below every published figure in the table. **This holds for the benchmark's smooth tracks as they are given**, and not with 1 cm of noise on them. The intervals
 # cover the seeds only. They say nothing about other walkers, and a fifth of each average rests on the
 # {glue:text}`eth_tracks:.0f` overlapping tracks of *eth*, so this does not establish a better method.
 #
@@ -316,16 +359,13 @@ chapter.claim(
 # credit goes to what they share: the Oracle-K cost, the encoder and the training. The energy adds nothing
 # measurable here.
 #
-# Three things may make these scores kinder than a new street would be.
+# Two more things may make these scores kinder than a new street would be.
 #
 # - **One design serves all five scenes.** It was chosen on the validation frames and on the two recordings
 #   that are never tested, then frozen and tested once. But a scene's validation frames are part of that scene
 #   when its turn comes to be tested.
 # - **The scenes were not new to us.** We had seen the test results of an earlier model, and we knew the time
 #   step of *eth* when we added the faster replay.
-# - **Many positions are interpolated.** In the UCY scenes, long runs of them lie on exactly straight lines, so
-#   the last observed step can hint at a later annotation. Any model may learn that here, but not from a live
-#   tracker.
 #
 # ## Exercises
 #
@@ -338,11 +378,17 @@ chapter.claim(
 # 3. Score the SPEN's starts, and its codes after each step of descent: `trajectory=True` returns them all.
 #    If descent lowers the error, does that show that a model needs an energy?
 
+# %% [markdown]
+# **Solution 1.** It is larger, because the future that is closest on average need not end closest.
+
 # %% Solution to exercise 1 tags=["hide-cell", "nbval-ignore-output"]
 distance = (futures - future[:, None]).norm(dim=-1)
 best = distance.mean(-1).argmin(1, keepdim=True)
 tied = distance[..., -1].gather(1, best).mean()
 print(f"Final error: {fde:.3f} m if chosen apart, {tied:.3f} m if not")
+
+# %% [markdown]
+# **Solution 2.** The fan removes over half of the error with no learning, so best of 20 flatters any method.
 
 # %% Solution to exercise 2 tags=["hide-cell", "nbval-ignore-output"]
 straight = forecaster.constant_velocity(past)
@@ -353,13 +399,14 @@ sets = {"straight on": straight, "fan": fan, "SPEN": futures}
 for name, guesses in sets.items():
     print(f"{name}: minADE {least_errors(guesses, future)[0]:.3f} m")
 
+# %% [markdown]
+# **Solution 3.** It does not. These starts were trained to be moved. The fair test is a model trained with no descent, which is the row for K heads.
+
 # %% Solution to exercise 3 tags=["hide-cell", "nbval-ignore-output"]
 iterates = spen(forecaster.features(past, *others), trajectory=True)
 for step, codes in enumerate(iterates):
     error = least_errors(model.decode(codes, past), future)[0]
     print(f"Step {step}: minADE {error:.3f} m")
-# It does not. These starts were trained to be moved. The fair test is a model
-# that was trained with no descent, which is the row for K heads.
 
 # %% [markdown]
 # **Try next.** This downloads the data, trains with *zara1* left out, and draws real walkers:

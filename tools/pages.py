@@ -52,7 +52,8 @@ def with_release(text: str) -> str:
 
 def prepare(notebook: NotebookNode, names: Iterable[str]) -> None:
     """Label a chapter's folds, and link it to the entries of the reference."""
-    full = {name.rpartition(".")[2]: name for name in names}
+    # In prose, a bare `fit` is an estimator's method.
+    full = {name.rpartition(".")[2]: name for name in names if not name.endswith(".fit")}
 
     def link(name: str) -> str:
         return f"{{py:obj}}`{name.rpartition('.')[2]} <spenlib.{name}>`"
