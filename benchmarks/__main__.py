@@ -54,6 +54,7 @@ CASES: dict[str, tuple[Callable[..., harness.Case], str, dict[str, tuple[Any, ..
             "large, GMM": ("gmm", 128, 25, 0),
             "other small": ("relu", 20, 10, 48),
             "other large": ("relu", 200, 12, 96),
+            "other GMM": ("gmm", 60, 15, 0),
         },
     ),
     "matching": (
@@ -103,7 +104,7 @@ CASES: dict[str, tuple[Callable[..., harness.Case], str, dict[str, tuple[Any, ..
     "search": (
         search.case,
         "{} Sudokus, {} starts, {} steps",
-        {"default": (2, 128, 200), "other": (8, 32, 300)},
+        {"default": (2, 128, 200), "other": (4, 32, 300)},
     ),
     "k_best_chains": (
         k_best.chains,
@@ -123,6 +124,7 @@ STUDIES: dict[str, Callable[[], Iterable[Mapping[str, object]]]] = {
     "alarms": alarms.rows,
     "cold": cold.rows,
     "shortcuts": shortcuts.rows,
+    "predict": scaling.prediction,
     "threads": scaling.beside_a_busy_process,
     "scaling": lambda: [*scaling.growth(), *scaling.estimator()],
 }

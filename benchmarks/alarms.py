@@ -5,9 +5,11 @@ same density, and a call counts as an alarm if any one of them fails.
 """
 
 import math
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
+import joblib
 import torch
 from torch import Tensor
 
@@ -104,6 +106,7 @@ MORE_SHAPES = {
 
 def alarms(target: Target, shape: Shape, seed: int) -> dict[str, int]:
     """Sample from scattered starts, and count the inputs that have each problem."""
+    warnings.filterwarnings("ignore", ".*are unreliable")
     generator, size = seeded(seed), (shape.inputs, shape.chains, target.dim)
     unit = torch.rand(size, generator=generator)
     # Stan's default starts are uniform between -2 and 2.
@@ -124,10 +127,14 @@ def alarms(target: Target, shape: Shape, seed: int) -> dict[str, int]:
 def rows(seeds: Iterable[int] = range(3)) -> Iterator[dict[str, object]]:
     """Yield a row for each seed, target and shape."""
     kinds = {"healthy": HEALTHY, "curved": CURVED, "faulty": FAULTY}
-    for seed in seeds:
-        for kind, targets in kinds.items():
-            shapes = SHAPES | MORE_SHAPES if kind == "healthy" else SHAPES
-            for name, target in targets.items():
-                for call, shape in shapes.items():
-                    found = alarms(target, shape, seed)
-                    yield {"kind": kind, "target": name, "call": call, "seed": seed, **found}
+    runs = [
+        ({"kind": kind, "target": name, "call": call, "seed": seed}, (target, shape, seed))
+        for seed in seeds
+        for kind, targets in kinds.items()
+        for name, target in targets.items()
+        for call, shape in (SHAPES | MORE_SHAPES if kind == "healthy" else SHAPES).items()
+    ]
+    # Nothing is timed, so the runs may share the machine.
+    counts = joblib.Parallel(-1)(joblib.delayed(alarms)(*arguments) for _, arguments in runs)
+    for (labels, _), found in zip(runs, counts, strict=True):
+        yield labels | found

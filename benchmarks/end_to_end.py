@@ -10,7 +10,7 @@ from torch import Tensor
 
 import spenlib as sl
 from benchmarks.harness import Case, Run, Work
-from benchmarks.jax_training import JaxTraining
+from benchmarks.jax_training import JaxTraining, TunedMixture
 from benchmarks.models import TORCH, build
 from benchmarks.peer_formulas import Y_DIM, energy_of, per_input
 from spenlib.randomness import seeded
@@ -37,7 +37,9 @@ def case(
     model = sl.RandomizedSPEN(build(kind, width, g), sl.UniformStarts(k, Y_DIM), optimizer)
     model, x, y, g = model.to(device), x.to(device), y.to(device), torch.Generator(device)
     plain = {name.split(".", 1)[1]: copy.deepcopy(p) for name, p in model.named_parameters()}
-    in_jax = JaxTraining(kind, {name: p.numpy(force=True) for name, p in plain.items()}, k, RATE)
+    weights = {name: p.numpy(force=True) for name, p in plain.items()}
+    in_jax = JaxTraining(kind, weights, k, RATE)
+    tuned = (TunedMixture if kind == "gmm" else JaxTraining)(kind, weights, k, RATE)
     adam = torch.optim.Adam(plain.values(), RATE, fused=True)
 
     def plain_loss(x: Tensor, y: Tensor, generator: torch.Generator) -> Tensor:
@@ -70,17 +72,20 @@ def case(
     def check() -> None:
         data = x[:batch], y[:batch]
         start = torch.rand(len(data[0]), k, Y_DIM, generator=seeded(1))
-        value, gradient = in_jax.value_and_grad(
-            *(part.numpy(force=True) for part in (*data, start))
-        )
-        expected = np.concatenate([np.ravel(gradient[name]) for name in plain])
+        results = []
         for loss, parameters in [(model.loss, model.parameters()), (plain_loss, plain.values())]:
-            found = loss(*data, generator=seeded(1))  # type: ignore[operator]
-            slopes = torch.cat([s.flatten() for s in torch.autograd.grad(found, [*parameters])])
-            np.testing.assert_allclose(found.item(), value, rtol=2e-3)
-            np.testing.assert_allclose(slopes.cpu(), expected, atol=0.02 * np.abs(expected).max())
+            value = loss(*data, generator=seeded(1))  # type: ignore[operator]
+            slopes = torch.cat([s.flatten() for s in torch.autograd.grad(value, [*parameters])])
+            results.append((value.item(), slopes.numpy(force=True)))
+        for peer in [in_jax, tuned] if kind == "gmm" else [in_jax]:
+            value, named = peer.value_and_grad(*(one.numpy(force=True) for one in (*data, start)))
+            results.append((value, np.concatenate([np.ravel(named[name]) for name in plain])))
+        ours, expected = results[0]
+        for value, gradient in results[1:]:
+            np.testing.assert_allclose(value, ours, rtol=2e-3)
+            np.testing.assert_allclose(gradient, expected, atol=0.02 * np.abs(expected).max())
 
-    # Uncompiled runs have no cost of entry to spread, so they can be short.
+    # Only our compiled run has a cost of entry to spread, so the others can be shorter.
     short, arrays = max(run // 10, 5), (x.numpy(force=True), y.numpy(force=True))
     sides: dict[str, Work] = {
         "eager": Run(functools.partial(ours, False), short),
@@ -88,8 +93,8 @@ def case(
     }
     peers: dict[str, Work] = {
         "plain PyTorch": Run(plain_run, short),
-        "JAX": Run(functools.partial(in_jax.run, *arrays, batch), run),
-        "JAX with scan": Run(functools.partial(in_jax.scan, *arrays, batch), run),
+        "plain JAX": Run(functools.partial(in_jax.run, *arrays, batch), short),
+        "tuned JAX": Run(functools.partial(tuned.scan, *arrays, batch), max(run // 4, 5)),
     }
     # The check comes first, while all sides have the same weights.
     check()

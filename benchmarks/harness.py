@@ -15,7 +15,7 @@ import torch
 Work = Callable[[], object]
 Case = tuple[dict[str, Work], dict[str, Work], Work]
 """Our interfaces and the peers by name, and a check that they compute the same thing."""
-ROUNDS = 7
+ROUNDS = 5
 SECONDS_A_TURN = 0.06
 
 

@@ -1,5 +1,8 @@
 """35 HMC trajectories of 5 leapfrog steps, for K chains on each of B inputs."""
 
+import functools
+import itertools
+from collections.abc import Callable
 from typing import Any
 
 import blackjax
@@ -13,10 +16,58 @@ from torchebm.samplers import HamiltonianMonteCarlo
 import spenlib as sl
 from benchmarks.harness import Case, Work
 from benchmarks.models import TORCH, build, to_jax
-from benchmarks.peer_formulas import JAX, X_DIM, Y_DIM, energy_of, per_input
+from benchmarks.peer_formulas import JAX, X_DIM, Y_DIM, energy_of, mixture_slope, per_input
 from spenlib.randomness import seeded
 
 WARMUP, DRAWS, STEPS, STEP_SIZE = 25, 10, 5, 0.02
+# XLA runs many chains of the GMM twice as fast in pieces of about this many.
+PIECE = 256
+
+
+def log_density(kind: str, p: Any, first: Any, closed_form: bool) -> Callable[[Any], Any]:
+    """Return the log density of one chain's y (D,), with JAX's slope or the GMM's closed form."""
+
+    def value(y: Any) -> Any:
+        return -energy_of(kind, JAX, p)(first, y[None])[0]
+
+    if not closed_form:
+        return value
+    custom = jax.custom_vjp(value)
+    custom.defvjp(
+        lambda y: (value(y), mixture_slope(p["log_sigma"], first, y)),
+        lambda slope, weight: (-weight * slope,),
+    )
+    return custom
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def in_blackjax(kind: str, tuned: bool, p: Any, x: Any, start: Any, key: Any) -> Any:
+    """Return the ends of all the chains, from one compiled loop.
+
+    Tuned, it takes the chains in pieces, and for the GMM it has the slope in closed form and the
+    chains as the last axis. Those two make the hypernetwork slower.
+    """
+    closed_form, k = tuned and kind == "gmm", start.shape[1]
+
+    def chain(first: Any, y: Any, key: Any) -> Any:
+        density = log_density(kind, p, first, closed_form)
+        kernel = blackjax.hmc(density, STEP_SIZE, jax.numpy.ones(Y_DIM), STEPS)
+        keys = jax.random.split(key, WARMUP + DRAWS)
+        end, _ = jax.lax.scan(lambda s, key: (kernel.step(key, s)[0], None), kernel.init(y), keys)
+        return end.position
+
+    def piece(first: Any, start: Any, keys: Any) -> Any:
+        if not closed_form:
+            return jax.vmap(jax.vmap(chain, (None, 0, 0)))(first, start, keys)
+        means, flat = jax.numpy.moveaxis(first.repeat(k, 0), 0, -1), start.reshape(-1, Y_DIM)
+        return jax.vmap(chain, (-1, -1, 0), -1)(means, flat.T, keys.ravel()).T
+
+    parts = per_input(kind, p, x), start, jax.random.split(key, start.shape[:2])
+    if not tuned:
+        return piece(*parts)
+    size = max(n for n in range(1, PIECE // k + 1) if len(x) % n == 0)
+    pieces = [part.reshape(-1, size, *part.shape[1:]) for part in parts]
+    return jax.lax.map(lambda one: piece(*one), pieces)
 
 
 def case(kind: str, batch: int, k: int, width: int, device: str = "cpu") -> Case:
@@ -46,35 +97,23 @@ def case(kind: str, batch: int, k: int, width: int, device: str = "cpu") -> Case
     def torchebm() -> Any:
         return sampler.sample(start.view(-1, Y_DIM), n_steps=WARMUP + DRAWS, generator=g)
 
-    @jax.jit
-    def chains(p: Any, x: Any, start: Any, key: Any) -> Any:
-        def chain(first: Any, y: Any, key: Any) -> Any:
-            kernel = blackjax.hmc(
-                lambda y: -energy_of(kind, JAX, p)(first, y[None])[0],
-                STEP_SIZE,
-                jax.numpy.ones(Y_DIM),
-                STEPS,
-            )
-            keys = jax.random.split(key, WARMUP + DRAWS)
-            end, _ = jax.lax.scan(
-                lambda s, key: (kernel.step(key, s)[0], None), kernel.init(y), keys
-            )
-            return end.position
-
-        keys = jax.random.split(key, (batch, k))
-        return jax.vmap(jax.vmap(chain, (None, 0, 0)))(per_input(kind, p, x), start, keys)
-
     arguments = params, to_jax(x), to_jax(start), jax.random.key(0)
     peers: dict[str, Work] = {
         "torchebm": torchebm,
-        "BlackJAX": lambda: chains(*arguments).block_until_ready(),
+        "plain BlackJAX": lambda: in_blackjax(kind, False, *arguments).block_until_ready(),
+        "tuned BlackJAX": lambda: in_blackjax(kind, True, *arguments).block_until_ready(),
     }
 
     def check() -> None:
-        expected = energy(x, start).detach().cpu()
-        in_jax = energy_of(kind, JAX, params)(per_input(kind, params, to_jax(x)), to_jax(start))
-        for found in (plain(first, start).cpu(), in_jax):
-            np.testing.assert_allclose(found, expected, atol=1e-4)
+        y = start.clone().requires_grad_()
+        expected = energy(x, y).detach().cpu()
+        slopes = torch.autograd.grad(energy(x, y).sum(), y)[0].cpu()
+        np.testing.assert_allclose(plain(first, start).cpu(), expected, atol=1e-4)
+        for item, closed_form in itertools.product(range(2), {False, kind == "gmm"}):
+            density = log_density(kind, params, to_jax(first[item]), closed_form)
+            value, slope = jax.vmap(jax.value_and_grad(density))(to_jax(start[item]))
+            np.testing.assert_allclose(-value, expected[item], atol=1e-4)
+            np.testing.assert_allclose(-slope, slopes[item], atol=1e-3)
         # The peers do not adapt. At their step size, the chains must end at the same mean energy.
         ends = [ours(False, 0), ours(True, 0), *(peer() for peer in peers.values())]
         levels = [

@@ -1,4 +1,4 @@
-"""End-to-end training as a user of JAX would write it. It imports neither PyTorch nor spenlib."""
+"""End-to-end training in JAX, plain and tuned. It imports neither PyTorch nor spenlib."""
 
 import functools
 from collections.abc import Mapping
@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import optax
 
-from benchmarks.peer_formulas import JAX, Y_DIM, energy_of, per_input
+from benchmarks.peer_formulas import JAX, Y_DIM, energy_of, mixture_slope, per_input
 
 
 class JaxTraining:
@@ -63,3 +63,20 @@ class JaxTraining:
         data = jax.numpy.array(x), jax.numpy.array(y)
         self.state, losses = self._updates(self.state, *data, batch, steps)
         return float(losses[-1])
+
+
+class TunedMixture(JaxTraining):
+    """The GMM with its slope in closed form, the batch as the last axis, and a scanned descent.
+
+    The same changes make the hypernetwork slower, so it has no such class.
+    """
+
+    def _loss(self, p: Any, x: Any, y: Any, start: Any) -> Any:
+        means = jax.numpy.moveaxis(per_input("gmm", p, x), 0, -1)[:, :, None]
+
+        def step(point: Any, step_size: Any) -> Any:
+            return point - step_size * mixture_slope(p["log_sigma"], means, point), None
+
+        ends, _ = jax.lax.scan(step, start.T, jax.numpy.exp(p["log_step_sizes"]))
+        # Python's sum writes the short axis out term by term, which XLA runs faster.
+        return sum((ends[:, :, None] - y.T[:, None]) ** 2).min(0).mean()

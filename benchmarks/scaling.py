@@ -93,16 +93,23 @@ def beside_a_busy_process() -> Iterator[Row]:
 
 
 def estimator() -> Iterator[Row]:
-    """Yield SetRegressor's costs. Memory for prediction excludes the input and the output."""
+    """Yield the time of SetRegressor's fit at its defaults."""
     model = sl.SetRegressor(random_state=0)
     for rows in (10_000, 100_000):
         X, y = tables.arm(rows)
         took = seconds(lambda: model.fit(X, y))  # noqa: B023
         yield {"work": "SetRegressor.fit", "size": f"{rows:,} rows", "seconds": took}
+
+
+def prediction() -> Iterator[Row]:
+    """Yield SetRegressor's costs on a million rows. Memory excludes the input and the output."""
+    # The default width for a large table. A longer fit would not change the work.
+    model = sl.SetRegressor(width=64, max_steps=200, random_state=0).fit(*tables.arm(2000))
     X, _ = tables.arm(1_000_000)
-    yield {
-        "work": "SetRegressor.predict",
-        "size": "1,000,000 rows",
-        "seconds": seconds(lambda: model.predict(X)),
-        "megabytes": peak_megabytes(lambda: model.predict(X)) - model.predict(X).nbytes / 2**20,
-    }
+    for method in (model.predict, model.predict_radius):
+        work, output = functools.partial(method, X), method(X[:1000]).nbytes * 1000 / 2**20
+        yield {
+            "work": method.__name__,
+            "seconds": np.median([seconds(work) for _ in range(3)]),
+            "megabytes": peak_megabytes(work) - output,
+        }

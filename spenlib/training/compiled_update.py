@@ -3,7 +3,7 @@
 import functools
 import numbers
 from collections.abc import Hashable, Mapping
-from types import FunctionType, SimpleNamespace
+from types import FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
 from torch import Tensor
@@ -91,7 +91,7 @@ class CompiledUpdate(Update):
 def _label(value: Any, enclosed: bool = False) -> Hashable:
     """Return a key for all in `value` but its tensors. Functions made anew may be the same."""
     if isinstance(value, Tensor):
-        return _Same(value) if enclosed else Tensor
+        return _by_identity(value) if enclosed else Tensor
     if isinstance(value, (list, tuple)):
         return tuple([_label(item, enclosed) for item in value])
     if isinstance(value, dict):
@@ -101,17 +101,9 @@ def _label(value: Any, enclosed: bool = False) -> Hashable:
     if isinstance(value, FunctionType) and not enclosed:
         cells = [cell.cell_contents for cell in value.__closure__ or ()]
         return value.__code__, _label([cells, value.__defaults__, value.__kwdefaults__], True)
-    return value if isinstance(value, Hashable) else _Same(value)
+    return value if isinstance(value, Hashable) else _by_identity(value)
 
 
-class _Same:
-    """Compares an object by identity, and keeps it so that no other takes its address."""
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
-
-    def __hash__(self) -> int:
-        return id(self.value)
-
-    def __eq__(self, other: Any) -> bool:
-        return self.value is getattr(other, "value", None)
+def _by_identity(value: Any) -> Hashable:
+    """Return a key that compares `value` by identity and keeps it alive, as a bound method does."""
+    return MethodType(id, value)

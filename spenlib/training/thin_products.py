@@ -10,22 +10,15 @@ from torch import Tensor
 _THIN = 4
 
 
-def _is_thin(left: Tensor, right: Tensor) -> bool:
-    return min(*left.shape[-2:], right.shape[-1]) <= _THIN
-
-
 def _product(left: Tensor, right: Tensor) -> Any:
-    if not _is_thin(left, right):
+    if min(*left.shape[-2:], right.shape[-1]) > _THIN:
         return NotImplemented
     return (left[..., None] * right[..., None, :, :]).sum(-2)
 
 
 def _product_plus(bias: Tensor, left: Tensor, right: Tensor, **factors: float) -> Any:
-    return (
-        NotImplemented
-        if factors
-        else bias + (_product(left, right) if _is_thin(left, right) else left @ right)
-    )
+    # The product is rewritten in its turn, and the compiler joins the bias to what follows.
+    return NotImplemented if factors else bias + left @ right
 
 
 THIN_PRODUCTS: dict[Any, Callable[..., Any]] = {

@@ -3,6 +3,7 @@
 Inputs and targets are standard. An axis F counts the folds.
 """
 
+import functools
 from typing import NamedTuple
 
 import torch
@@ -27,6 +28,9 @@ TINY = 1e-7
 
 def _affine(x: Tensor, weight: Tensor) -> Tensor:
     """Apply F weights, each with its bias as a last row, to rows (B, P) or (F, B, P)."""
+    if torch.is_inference_mode_enabled():
+        # With the rows last in memory, this and all that follows run along whole vectors.
+        return (weight[:, :-1].mT @ x.mT).add_(weight[:, -1:].mT).mT
     return functional.pad(x, (0, 1), value=1.0) @ weight
 
 
@@ -49,7 +53,7 @@ class Perceptrons(nn.Module):
         """Map rows (B, P) or (F, B, P) to (F, B, outputs)."""
         x = x * self.relevance
         for weight in self.hidden:
-            x = functional.silu(_affine(x, weight))
+            x = functional.silu(_affine(x, weight), inplace=torch.is_inference_mode_enabled())
         return _affine(x, self.last)
 
 
@@ -63,8 +67,8 @@ class Forecast(NamedTuple):
     def ranked(self) -> "Forecast":
         """Put each row's likeliest point first."""
         log_chances, order = self.log_chances.sort(dim=-1, descending=True, stable=True)
-        points = self.points.take_along_dim(order[..., None], -2)
-        return Forecast(points, log_chances, self.distances.take_along_dim(order, -1))
+        points = self.points.gather(-2, order[..., None].expand_as(self.points))
+        return Forecast(points, log_chances, self.distances.gather(-1, order))
 
     def packed(self) -> Tensor:
         """Return the three side by side, (..., K, D + 2)."""
@@ -167,6 +171,11 @@ class Ensemble(nn.Module):
         """Return one forecast for each of the rows (B, P)."""
         return merged(self.each(x))
 
+    def without_distances(self, x: Tensor) -> Forecast:
+        """Return the same with NaN for the distances, which saves a third of the work."""
+        logits = self.log_shares + self.ranker(x)  # Merging normalises them.
+        return merged(Forecast(self.points(x), logits, logits + torch.nan))
+
 
 def merged(forecasts: Forecast) -> Forecast:
     """Make one forecast a row from those of F networks, (F, B, ...).
@@ -175,21 +184,22 @@ def merged(forecasts: Forecast) -> Forecast:
     given the modes to different points, the average lies between modes. Then the set of the
     most central network is far closer to all the points than the average is, and it takes the row.
     """
-    points, folds = forecasts.points, len(forecasts.points)
-    average, pooled = points.mean(0), points.transpose(0, 1).flatten(1, 2)
-    central = (points - average).square().sum((2, 3)).argmin(0)
-    together, alone = (
-        torch.cdist(pooled, one, compute_mode="donot_use_mm_for_euclid_dist")
-        .amin(2)
-        .square()
-        .sum(1)
-        for one in (average, points.take_along_dim(central[None, :, None, None], 0)[0])
-    )
-    chosen = functional.one_hot(central, folds).T.to(points)
-    shares = chosen.where(_FAR_CLOSER * alone < together, 1 / folds)[..., None]
+    # With the rows last, (F, K, D, B), sums over the short axes run along whole vectors.
+    points, log_chances, distances = (part.movedim(1, -1).contiguous() for part in forecasts)
+    average, folds = points.mean(0), len(points)
+    central = (points - average).square().sum((1, 2)).min(0).indices
+    chosen = functional.one_hot(central, folds).T.to(points)[:, None]
+    alone = _cost(points, (chosen[:, None] * points).sum(0))
+    shares = chosen.where(_FAR_CLOSER * alone < _cost(points, average), 1 / folds)
     return Forecast(
         # Around the first network's points, so that where all agree the mean is exact.
-        points[0] + (shares[..., None] * (points - points[0])).sum(0),
-        (shares * forecasts.log_chances).sum(0).log_softmax(-1),
-        (shares * forecasts.distances).sum(0),
+        (points[0] + (shares[:, None] * (points - points[0])).sum(0)).movedim(-1, 0),
+        (shares * log_chances).sum(0).log_softmax(0).T,
+        (shares * distances).sum(0).T,
     )
+
+
+def _cost(points: Tensor, answers: Tensor) -> Tensor:
+    """Sum the squared distances (B,) from points (F, K, D, B) to the nearest answer (K, D, B)."""
+    squares = ((points - answer).square().sum(2) for answer in answers)
+    return functools.reduce(torch.minimum, squares).sum((0, 1))

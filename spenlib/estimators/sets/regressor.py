@@ -226,13 +226,19 @@ class SetRegressor(SetEstimator):
         """
         return super().score(X, y, sample_weight)
 
-    def _apply(self, X: ArrayLike, read: Callable[[Forecast], Tensor], *shape: int) -> np.ndarray:
+    def _apply(
+        self, X: ArrayLike, read: Callable[[Forecast], Tensor], *shape: int, distances: bool = False
+    ) -> np.ndarray:
         """Read one thing from each row's ranked forecast, a block of rows at a time."""
         result, chunks = self._chunks(X, *shape)
+        model = self.model_
+        forecast = (
+            model.without_distances if isinstance(model, Ensemble) and not distances else model
+        )
         with torch.inference_mode():
             for rows, inputs in chunks:
-                blocks = self.scaling_.inputs(inputs).split(self.model_.block)
-                forecasts = (Forecast(*self.model_(x)).ranked() for x in blocks)
+                blocks = self.scaling_.inputs(inputs).split(model.block)
+                forecasts = (Forecast(*forecast(x)).ranked() for x in blocks)
                 result[rows] = torch.cat([*map(read, forecasts)]).numpy()
         return result
 
@@ -269,7 +275,9 @@ class SetRegressor(SetEstimator):
                 groups, or the model was saved by a version that had no radii.
         """
         level = self._calibration().level(check_number("coverage", coverage, 0, 1, open=True))
-        radii = self._apply(X, lambda found: conformal.radii(found, level), self.model_.k)
+        radii = self._apply(
+            X, lambda found: conformal.radii(found, level), self.model_.k, distances=True
+        )
         radii *= self._unit
         return radii
 
@@ -282,7 +290,7 @@ class SetRegressor(SetEstimator):
         """
         self._calibration()
         k, dim = self.model_.k, self.n_outputs_
-        table = torch.from_numpy(self._apply(X, Forecast.packed, k, dim + 2))
+        table = torch.from_numpy(self._apply(X, Forecast.packed, k, dim + 2, distances=True))
         targets = (self._new_targets(y, len(table)) - self.scaling_.y_mean) / self.scaling_.y_scale
         found = Forecast(table[..., :dim], table[..., dim], table[..., dim + 1])
         scores = conformal.scores(found, torch.from_numpy(targets))
