@@ -21,11 +21,24 @@ from notebooks.support.records import RECORDED, summary
 chapter = Chapter("speed", globals())
 
 
-def against(group, peer):
-    rows = chapter.recorded(f"speed_{group}")
-    return rows[rows.peer == peer].replace(
+def against(group, peer=None):
+    """Return the rows of one peer or, by default, of each shape's fastest."""
+    rows = chapter.recorded(f"speed_{group}").replace(
         ", 1 (target|sample)s", r", 1 \1", regex=True
     )
+    if peer:
+        return rows[rows.peer == peer]
+    rows = rows[rows.peer != "Numba, SPO+"]  # That is another method.
+    least = rows.groupby(["case", "interface"], sort=False).ratio.idxmin()
+    return rows.loc[least]
+
+
+def span(ratios):
+    return f"{ratios.min():.1f} to {ratios.max():.1f}"
+
+
+def ahead(ratios):
+    return f"{(ratios > 1).sum()} of the {len(ratios)}"
 
 
 def short(value):
@@ -40,37 +53,41 @@ def beside(group, peer, work):
         ),
         axis=1,
     )
-    times = rows.groupby("shape", sort=False).peer_ms.first().map(short)
-    columns = {"peer (ms)": times}
+    first = rows.groupby("shape", sort=False).first()
+    columns = {} if peer else {"peer": first.peer}
+    columns["peer (ms)"] = first.peer_ms.map(short)
     for interface, part in rows.groupby("interface", sort=False):
         columns[interface] = part.set_index("shape").ratio
     name = f"PyEPO with {peer}" if group == "paths" else peer
-    caption = f"{work}, beside {name}: the peer's time, then that time over "
-    caption += "ours, with its range over seven rounds."
-    return table(pd.DataFrame(columns, times.index), caption)
+    caption = f"{work}, beside {name or 'the fastest peer'}: the peer's time, "
+    caption += "then that time over ours, with its range over five rounds."
+    return table(pd.DataFrame(columns, first.index), caption)
+
+
+def by_peer(group, work):
+    rows = chapter.recorded(f"speed_{group}")
+    spans = rows.groupby(["peer", "interface"], sort=False).ratio.agg(span)
+    return table(
+        spans.unstack(sort=False),
+        f"{work}: our speed over each peer's, from the worst shape to the best.",
+    )
 
 
 headlines = {
-    "End-to-end training": ("end_to_end", "JAX"),
-    "Hamiltonian Monte Carlo": ("hmc", "BlackJAX"),
-    "Direct loss on matchings": ("matching", "SciPy loop"),
-    "Direct loss on paths": ("paths", "Numba, our noise"),
-    "Routes on 10,000 nodes": ("routes", "SciPy loop"),
+    "End-to-end training": ("end_to_end", "JAX or PyTorch"),
+    "Hamiltonian Monte Carlo": ("hmc", "BlackJAX or torchebm"),
+    "Direct loss on matchings": ("matching", "SciPy or PyEPO"),
+    "Direct loss on paths": ("paths", "PyEPO"),
+    "Routes on 10,000 nodes": ("routes", "SciPy"),
     "A chain's log partition function": ("log_partition", "torch-struct"),
     "The search on Sudoku": ("search", "plain PyTorch"),
     "K best chains": ("k_best_chains", "torch-struct"),
     "K best matchings": ("k_best_matchings", "Murty"),
 }
 spans = {
-    (
-        work,
-        peer.replace("Numba, our noise", "PyEPO at its best"),
-        interface,
-    ): rows.ratio.agg(["min", "max"])
+    (work, peer, interface): rows.ratio.agg(["min", "max"])
     for work, (group, peer) in headlines.items()
-    for interface, rows in against(group, peer).groupby(
-        "interface", sort=False
-    )
+    for interface, rows in against(group).groupby("interface", sort=False)
 }
 spans = (
     pd.DataFrame(spans)
@@ -79,7 +96,7 @@ spans = (
 )
 table(
     spans,
-    "Our speed over that of the fastest peer that does the same work.",
+    "Our speed over that of the peer that is fastest at each shape.",
     "work",
     "peer",
     "called as",
@@ -104,43 +121,59 @@ chapter.glue(
 #
 # The first two rows are the workload of {doc}`table1`, with the
 # hypernetwork and the Gaussian mixture (GMM) energy. The last three are shapes that were never profiled.
+#
+# *Plain JAX* compiles one update with `jax.jit`. *Tuned JAX* makes all its updates in one `lax.scan`. For the GMM it also has
+# our slope in closed form, our layout with the batch as the last axis, and a `lax.scan` over the steps of descent. Those three made the hypernetwork slower, so there it goes without.
 
 # %% tags=["hide-input"]
-beside("end_to_end", "JAX", "One update")
+beside("end_to_end", None, "One update")
+
+# %% tags=["hide-input"]
+by_peer("end_to_end", "One update")
 
 # %% The figures quoted below tags=["hide-cell"]
-steps = chapter.recorded("speed_end_to_end")
-plain = steps[steps.peer == "plain PyTorch"].groupby("interface").ratio
+steps = against("end_to_end")
+compiled = steps[steps.interface == "compiled"]
+is_gmm = compiled["shape"].str.startswith("gmm")
 chapter.glue(
-    eager_low=plain.min()["eager"],
-    eager_high=plain.max()["eager"],
-    compiled_low=plain.min()["compiled"],
-    compiled_high=plain.max()["compiled"],
+    steps_ahead=ahead(compiled.ratio),
+    steps_network=span(compiled.ratio[~is_gmm]),
+    steps_gmm=span(compiled.ratio[is_gmm]),
 )
 
 # %% [markdown]
 # A small step is hundreds of PyTorch calls of a few microseconds each, so without compiling it loses to JAX, which joins
-# them into one. Compiled, it is ahead on every shape. Beside the same model in plain PyTorch, the eager step is
-# {glue:text}`eager_low:.1f` to {glue:text}`eager_high:.1f` times as fast, and the compiled one
-# {glue:text}`compiled_low:.1f` to {glue:text}`compiled_high:.0f` times.
+# them into one. **Compiled, it is ahead of the fastest peer on {glue:text}`steps_ahead` shapes.** The ratio is
+# {glue:text}`steps_network` with the hypernetwork, and {glue:text}`steps_gmm` with the GMM. A small GMM step does so little arithmetic that most of
+# our time goes to the loop in Python and to allocating the graph's intermediate tensors. A scan pays for those once in a run, and we pay at every update.
 #
 # ## Hamiltonian Monte Carlo
 #
-# A call makes 35 moves of 5 steps, as stochastic maximum likelihood does at each update. The last two shapes were never profiled.
+# A call makes 35 moves of 5 steps, as stochastic maximum likelihood does at each update. The last three shapes were never profiled.
+#
+# *Plain BlackJAX* runs all the chains and all their moves in one `jax.jit`. *Tuned BlackJAX* takes the chains a few hundred at a time within that call.
+# For the GMM it also has the slope in closed form and the chains as the last axis, which again made the hypernetwork slower.
 
 # %% tags=["hide-input"]
-beside("hmc", "BlackJAX", "One call")
+beside("hmc", None, "One call")
+
+# %% tags=["hide-input"]
+by_peer("hmc", "One call")
 
 # %% The figures quoted below tags=["hide-cell"]
-calls = chapter.recorded("speed_hmc")
-chapter.glue(torchebm=calls[calls.peer == "torchebm"].ratio.min())
+calls = against("hmc").query("interface == 'compiled'")
+few = calls.case.str.contains("small")
+chapter.glue(
+    calls_ahead=ahead(calls.ratio),
+    calls_few=span(calls.ratio[few]),
+    calls_many=span(calls.ratio[~few]),
+)
 
 # %% [markdown]
-# **With few chains BlackJAX wins, even against the compiled sampler.** It runs all the moves in one call, where spenlib
-# runs five to a call and spends about a millisecond on checks, noise and diagnostics. With the hypernetwork, PyTorch's small
-# matrix products alone take more than half of BlackJAX's time. Every shape is at least {glue:text}`torchebm:.1f` times
-# as fast as torchebm, which takes two gradients for each leapfrog step where one is enough. On the large hypernetwork,
-# BlackJAX's own time varies nearly twofold from one process to another, and at its best it is about level with the compiled sampler.
+# **The compiled sampler is ahead of the fastest peer on {glue:text}`calls_ahead` shapes.** The ratio is {glue:text}`calls_few` with a few hundred chains, and
+# {glue:text}`calls_many` with more. BlackJAX runs all the moves in one call. spenlib runs five to a call, and its checks, noise, adaptation and diagnostics cost
+# about as much as a whole small call of BlackJAX on the GMM. With the hypernetwork, much of our time goes to small matrix products, for which PyTorch's library
+# does not use this processor's widest instructions. torchebm takes two gradients for each leapfrog step where one is enough.
 #
 # Time a move is only half of a sampler's cost. The other half is how many moves an independent draw takes. This table
 # gives the effective draws for each 100 gradients along the worst axis, at our defaults, beside BlackJAX's No-U-Turn
@@ -295,8 +328,13 @@ beside("log_partition", "torch-struct", "The value and the marginals")
 # %% tags=["hide-input"]
 beside("search", "plain PyTorch", "One search")
 
+# %% The figures quoted below tags=["hide-cell"]
+searches = against("search").groupby("interface").ratio.agg(span)
+chapter.glue(search_eager=searches.eager, search_compiled=searches.compiled)
+
 # %% [markdown]
-# **We are not twice as fast here.** Both sides spend much of each step on one dense product with the matrix of 729 × 729 weights, and compiling cannot shorten that.
+# **The search is {glue:text}`search_compiled` times as fast compiled, and {glue:text}`search_eager` times eager.** The second shape was never profiled.
+# Both sides spend much of each step on one dense product with the matrix of 729 × 729 weights. Compiling shortens only the rest.
 #
 # ## The K best
 #
@@ -317,7 +355,7 @@ beside("k_best_matchings", "Murty", "The K best matchings")
 # ## When compiling pays
 #
 # The ratios above leave out the first call. The next table does not: it gives the seconds from starting Python to a finished
-# model of 2,000 updates. A *first* run has empty caches, and a *later* one finds what the first left on disk.
+# model of 2,000 updates. A *first* run has empty caches, and a *later* one finds what the first left on disk. JAX is the plain one.
 
 # %% tags=["hide-input"]
 cold = chapter.recorded("speed_cold").set_index(["work", "side"])
@@ -329,9 +367,7 @@ table(
 )
 
 # %% The figures quoted below tags=["hide-cell"]
-each = (
-    steps[steps.peer == "JAX"].set_index(["case", "interface"]).our_ms / 1000
-)
+each = steps.set_index(["case", "interface"]).our_ms / 1000
 for key, work in {"mlp": "Table 1", "gmm": "Table 1, GMM"}.items():
     saved = each[work, "eager"] - each[work, "compiled"]
     even = (
@@ -401,8 +437,7 @@ table(
 # work runs on one thread. These times are taken beside one busy process.
 
 # %% tags=["hide-input"]
-threads = chapter.recorded("speed_threads").set_index("work").round(2)
-threads["ratio"] = threads.default_s / threads.one_thread_s
+threads = chapter.recorded("speed_threads").set_index("work")
 threads = threads.map("{:.2f}".format).set_axis(
     ["default (s)", "one thread (s)", "ratio"], axis=1
 )
@@ -412,7 +447,7 @@ table(threads, "Times beside one busy process.")
 # ## Growth
 #
 # The usual size is a batch of 512, $K = 8$, 10 steps and width 64, without compiling. The estimator is timed at its defaults on the two-link arm of
-# {doc}`own_data`, and its memory excludes the input and output.
+# {doc}`own_data`.
 
 # %% tags=["hide-input"]
 scaling = chapter.recorded("speed_scaling").set_index(["work", "size"])
@@ -423,18 +458,33 @@ columns = {
 table(pd.DataFrame(columns), "How time and memory grow.")
 
 # %% [markdown]
+# `SetRegressor` predicts a block of rows at a time, so its memory does not grow with the table. The radii need one more network than the predictions do.
+
+# %% tags=["hide-input"]
+million = chapter.recorded("speed_predict").set_index("work")
+columns = {
+    "time (s)": million.seconds.map("{:.1f}".format),
+    "memory (MB)": million.megabytes.map("{:.0f}".format),
+}
+table(
+    pd.DataFrame(columns),
+    "A million rows at width 64. The memory excludes the input and output.",
+    "method",
+)
+
+# %% [markdown]
 # ## Method
 #
 # `python3 run.py bench` first checks that both sides of a case compute the same thing. It then alternates them in
-# one process for seven rounds, and records the median ratio of their times. Every side may use both cores, and chooses its own
+# one process for five rounds, and records the median ratio of their times. Every side may use both cores, and chooses its own
 # threads. Memory is the rise in the process's peak resident size during one call. The records in `book/results/` also hold each
 # side's memory and first call.
 #
 # ```{table} What each benchmark compares.
 # | Work | Peers | Agreement checked |
 # |---|---|---|
-# | A whole call of `train`, divided by its updates | The same model with its batch, starts, clipping and Adam in one `jax.jit`; plain PyTorch with `autograd.grad`. With one target, both also back-propagate the winner alone | Loss and gradient, from the same starts |
-# | A whole call of `sample_hmc` | BlackJAX under `jit`, `vmap` and `scan`; torchebm. Neither pays for adaptation or diagnostics | The energy, and its mean at the chains' ends |
+# | A whole call of `train`, divided by its updates | The same model with its batch, starts, clipping and Adam in one `jax.jit`, plain and tuned; plain PyTorch with `autograd.grad`. With one target, all of them also back-propagate the winner alone | Loss and gradient, from the same starts |
+# | A whole call of `sample_hmc` | BlackJAX under `jit`, `vmap` and `scan`, plain and tuned; torchebm. None pays for adaptation or diagnostics | The energy, BlackJAX's slope, and the mean energy at the chains' ends |
 # | A direct-loss matching step | Vectorised PyTorch with a loop over SciPy; PyEPO's `implicitMLE` around SciPy | The gradient, under the same noise |
 # | A training step on paths | PyEPO's `implicitMLE` around OR-Tools and around a Numba recursion; its `SPOPlus` | The gradient, wherever the noise is the same |
 # | Routes on a map | A loop over SciPy's `dijkstra`, on one thread and on all | The routes |
@@ -446,16 +496,20 @@ table(pd.DataFrame(columns), "How time and memory grow.")
 # ## Exercises
 #
 # 1. Compiling costs a fixed time and then saves some at every update. From the tables, how long do 100,000 updates of the hypernetwork take each way, on a first run?
-# 2. Ten times the work should take at most about ten times as long. Which rows of the last table of times grow fastest?
+# 2. Ten times the work should take at most about ten times as long. Which rows of the table of growth grow fastest?
+
+# %% [markdown]
+# **Solution 1.** A first run already includes the imports, any compiling, and 2,000 updates. The other 98,000 each take the time of one update, so over a run of this length the fixed cost of compiling is small beside what it saves.
 
 # %% Solution to exercise 1 tags=["hide-cell"]
-# The cold run already includes 2,000 updates, so add the other 98,000.
 for side in ("eager", "compiled"):
     total = cold.first_s["Table 1", side] + 98_000 * each["Table 1", side]
     print(f"{side}: {total:.0f} s")
 
+# %% [markdown]
+# **Solution 2.** Divide the time at each enlarged size by the usual time for the same work. A factor below ten means that the usual size still spends part of its time on the fixed cost of each call. A factor near ten means that the arithmetic sets the time.
+
 # %% Solution to exercise 2 tags=["hide-cell"]
-# Divide each enlarged size by the usual one for the same work.
 seconds = scaling.seconds.unstack("size").dropna(subset="usual")
 growth = seconds.div(seconds.usual, axis=0).stack().dropna()
 print(growth.nlargest(3).round(1).to_string())
