@@ -69,15 +69,6 @@ def _refill(value: Any, tensors: Iterable[Tensor]) -> Any:
     return map_tensors(lambda _: next(supply), value)
 
 
-def _is_draw(function: Callable[..., Any], kwargs: dict[str, Any]) -> bool:
-    if function not in _DRAWS and kwargs.get("generator") is not None:
-        raise ValueError(
-            f"compile=True cannot give a generator to {function.__name__}; "
-            "draw with torch.rand, randn, randint or randperm"
-        )
-    return function in _DRAWS
-
-
 class _Record(TorchFunctionMode):
     """Notes what a function does. :meth:`undo` takes back what it changed."""
 
@@ -111,12 +102,17 @@ class _Record(TorchFunctionMode):
         if function in _READS:  # The tracer would not notice these, and would freeze their values.
             raise ValueError(f"{_NO_READING} It called Tensor.{function.__name__}.")
         self.calls.append((function, self._name(args), *kwargs, self._name([*kwargs.values()])))
-        if _is_draw(function, kwargs):
+        if function in _DRAWS:
             self.draws.append(functools.partial(function, *args, **kwargs))
             given = kwargs.get("generator")
             spare = Generator(kwargs.get("device") or "cpu" if given is None else given.device)
             result = function(*args, **kwargs | {"generator": spare})
             self.noise.append(result.clone())
+        elif kwargs.get("generator") is not None:
+            raise ValueError(
+                f"compile=True cannot give a generator to {function.__name__}; "
+                "draw with torch.rand, randn, randint or randperm"
+            )
         else:
             result = function(*args, **kwargs)
         if isinstance(result, Tensor | tuple | list):
@@ -184,16 +180,13 @@ def _check_repeats(record: _Record, rehearse: Callable[[], _Record]) -> None:
             "with torch.rand, randn, randint or randperm, or use compile=False."
         )
     values = zip(record.captured, again.captured, strict=False)
-    if record.calls != again.calls or not all(_equal(a, b) for (_, a), (_, b) in values):
+    same = (a.allclose(b, rtol=0, atol=0, equal_nan=True) for (_, a), (_, b) in values)
+    if record.calls != again.calls or not all(same):
         raise ValueError(
             "compile=True needs code that does the same at every call, but a Python value that it "
             "uses changes, as a counter does. Keep that value in a buffer and update it in place, "
             "or use compile=False."
         )
-
-
-def _equal(first: Tensor, second: Tensor) -> bool:
-    return bool(((first == second) | (first.isnan() & second.isnan())).all())
 
 
 @contextlib.contextmanager
@@ -265,10 +258,6 @@ def _laid_out(tensor: Tensor, strides: Sequence[int]) -> Tensor:
     if tensor.stride() == strides:
         return tensor
     return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor.detach())
-
-
-def _called(graph: Callable[..., Any], fixed: Sequence[Tensor]) -> Callable[..., Any]:
-    return lambda *inputs: graph(*inputs, *fixed)
 
 
 def _replayed(graph: Callable[..., Any], fixed: Sequence[Tensor]) -> Callable[..., Any]:
@@ -349,7 +338,8 @@ class Compiler:
                 )
             _check_repeats(record, rehearse)
             graph = _GRAPHS[key] = _compile(function, copies(), record)
-        run = (_replayed if device.type == "cuda" else _called)(graph.run, fixed)
+        call = graph.run
+        run = _replayed(call, fixed) if device.type == "cuda" else lambda *a: call(*a, *fixed)
         return lambda given: _refill(
             graph.form, run(*map(_laid_out, given, strides), *[draw() for draw in draws])
         )

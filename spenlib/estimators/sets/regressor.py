@@ -232,9 +232,8 @@ class SetRegressor(SetEstimator):
         """Read one thing from each row's ranked forecast, a block of rows at a time."""
         result, chunks = self._chunks(X, *shape)
         model = self.model_
-        forecast = (
-            model.without_distances if isinstance(model, Ensemble) and not distances else model
-        )
+        sooner = isinstance(model, Ensemble) and not distances
+        forecast: Any = model.without_distances if sooner else model
         with torch.inference_mode():
             for rows, inputs in chunks:
                 blocks = self.scaling_.inputs(inputs).split(model.block)
