@@ -124,6 +124,18 @@ def test_networks_are_averaged_unless_they_gave_the_modes_to_different_points(g)
     torch.testing.assert_close(found.log_chances.exp(), torch.tensor([[0.8, 0.2]] * 2))
 
 
+@pytest.mark.parametrize("rare", [0, 1])
+def test_the_route_for_predicting_gives_the_forecast_that_was_trained(rare, g):
+    model, x = Ensemble(3, 2, 4, 8, 3, rare, g), torch.randn(9, 3, generator=g)
+    with torch.no_grad():
+        for weight in (*model.parameters(), model.trend, model.lines, model.log_shares):
+            weight.normal_(std=0.3, generator=g)
+        expected = model(x)
+    with torch.inference_mode():
+        torch.testing.assert_close(model(x), expected)
+        torch.testing.assert_close(model.without_distances(x)[:2], expected[:2])
+
+
 def test_an_average_that_does_worse_gives_way_to_the_best_network(g):
     model, x = Ensemble(1, 1, 2, 4, 2, 0, g), torch.zeros(2, 1, 1)
     held, offsets = Rows(x, x, torch.ones(2, 1), torch.arange(2)[:, None]), model.offsets.view(2, 2)
