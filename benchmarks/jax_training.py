@@ -79,4 +79,5 @@ class TunedMixture(JaxTraining):
 
         ends, _ = jax.lax.scan(step, start.T, jax.numpy.exp(p["log_step_sizes"]))
         # Python's sum writes the short axis out term by term, which XLA runs faster.
-        return sum((ends[:, :, None] - y.T[:, None]) ** 2).min(0).mean()
+        costs: Any = sum((ends[:, :, None] - y.T[:, None]) ** 2)
+        return costs.min(0).mean()

@@ -438,7 +438,7 @@ table(
 
 # %% tags=["hide-input"]
 threads = chapter.recorded("speed_threads").set_index("work")
-threads = threads.map("{:.2f}".format).set_axis(
+threads = threads.map("{:#.3g}".format).set_axis(
     ["default (s)", "one thread (s)", "ratio"], axis=1
 )
 table(threads, "Times beside one busy process.")
