@@ -31,9 +31,17 @@ def _without(work: Work, *patches: Any) -> Work:
     return patched
 
 
+def _leaving_out(*operations: Any) -> Any:
+    """Return a patch under which the compiler gets these operations as they are written."""
+    rules = compiling.DECOMPOSITIONS.items()
+    kept = {one: rule for one, rule in rules if one.overloadpacket not in operations}
+    return mock.patch.object(compiling, "DECOMPOSITIONS", kept)
+
+
 def rows() -> Iterator[dict[str, object]]:
     """Yield how many times longer some work takes without each shortcut."""
     table_1, gmm = ("softplus", 32, 8, 32, 10, 25, 500), ("gmm", 32, 8, 0, 10, 25, 2000)
+    mixture, aten = end_to_end.case(*gmm)[0]["compiled"], torch.ops.aten
     cases = [
         (
             "large products as convolutions",
@@ -45,12 +53,18 @@ def rows() -> Iterator[dict[str, object]]:
             "thin products as sums",
             "compiled step, Table 1",
             end_to_end.case(*table_1)[0]["compiled"],
-            mock.patch.object(compiling, "THIN_PRODUCTS", {}),
+            _leaving_out(aten.mm, aten.bmm, aten.addmm, aten.baddbmm),
+        ),
+        (
+            "the batch last in memory",
+            "compiled step, Table 1, GMM",
+            mixture,
+            _leaving_out(aten.clone, aten.sub),
         ),
         (
             "the backend without torch.compile",
             "compiled step, Table 1, GMM",
-            end_to_end.case(*gmm)[0]["compiled"],
+            mixture,
             mock.patch("torch._inductor.compile", _through_torch_compile),
         ),
     ]

@@ -144,7 +144,7 @@ chapter.glue(
 # %% [markdown]
 # A small step is hundreds of PyTorch calls of a few microseconds each, so without compiling it loses to JAX, which joins
 # them into one. **Compiled, it is ahead of the fastest peer on {glue:text}`steps_ahead` shapes.** The ratio is
-# {glue:text}`steps_network` with the hypernetwork, and {glue:text}`steps_gmm` with the GMM. A small GMM step does so little arithmetic that most of
+# {glue:text}`steps_network` with the hypernetwork, and {glue:text}`steps_gmm` with the GMM. A small GMM step does so little arithmetic that much of
 # our time goes to the loop in Python and to allocating the graph's intermediate tensors. A scan pays for those once in a run, and we pay at every update.
 #
 # ## Hamiltonian Monte Carlo
@@ -421,7 +421,7 @@ chapter.claim(
 )
 
 # %% [markdown]
-# Three routes in the code are unusual. Each stays only because the work takes over 15% longer without it:
+# Four routes in the code are unusual. Each was kept because some work took over 15% longer without it:
 
 # %% tags=["hide-input"]
 shortcuts = chapter.recorded("speed_shortcuts").set_index("shortcut")

@@ -80,9 +80,7 @@ def conditionals(labels: Tensor, slopes: Tensor, curvature: Tensor) -> Tensor:
     rows = first_rows.view(batch, 1, length) + labels
     terms = curvature.view(-1, classes).index_select(0, rows.flatten())
     # With the classes first, sums over them run along whole vectors.
-    energies = (slopes + terms.view(slopes.shape)).movedim(-1, 0).contiguous()
-    # The compiler would ignore that layout, but for this view.
-    return energies.as_strided(energies.shape, energies.stride())
+    return (slopes + terms.view_as(slopes)).movedim(-1, 0).contiguous()
 
 
 def move(

@@ -24,7 +24,7 @@ from torch.overrides import TorchFunctionMode
 
 from spenlib.checks import TRACING
 from spenlib.training.batches import map_tensors
-from spenlib.training.thin_products import THIN_PRODUCTS
+from spenlib.training.decompositions import DECOMPOSITIONS
 
 _PLACE = torch.empty(0)
 _DRAWS = {torch.rand, torch.randn, torch.randint, torch.randperm}
@@ -223,7 +223,7 @@ def _compile(function: Callable[..., Any], arguments: Sequence[Tensor], record: 
     inputs = [*arguments, *record.noise, *(tensor for tensor, _ in record.captured)]
     try:
         with _rehearsal(record):
-            graph = make_fx(whole, THIN_PRODUCTS)(*inputs)
+            graph = make_fx(whole, DECOMPOSITIONS)(*inputs)
     except RuntimeError as error:
         raise ValueError(f"{_NO_READING} PyTorch says: {str(error).splitlines()[0]}") from error
     # A tensor that is made anew at each call, as by from_numpy, is not the one that was recorded.

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import spenlib as sl
 from spenlib.energies.products import large_product
@@ -294,6 +295,18 @@ def test_a_trained_predictor_exports_and_compiles_as_one_graph(name):
             torch.manual_seed(0)
             results.append(form(X))
     torch.testing.assert_close(results[1:], results[:1] * 2)
+
+
+@pytest.mark.parametrize("shape", [(5, 3, 1, 2), (5, 1, 1, 1), (5, 3, 1, 9)])
+def test_rewritten_operations_keep_their_values_and_can_be_viewed(shape, g):
+    def work(first, second):
+        table = torch.sub(*torch.broadcast_tensors(first, second), alpha=2)
+        return [table.view(-1), first - second, first.mT.contiguous().view(-1), 1 - first]
+
+    inputs = [torch.randn(size, generator=g) for size in [(5, 1, 4, shape[3]), shape]]
+    graph = make_fx(work, compiling.DECOMPOSITIONS)(*inputs)
+    others = [one + 1 for one in inputs]
+    torch.testing.assert_close(graph(*others), work(*others))
 
 
 def test_the_route_for_large_products_is_a_linear_layer(g):
