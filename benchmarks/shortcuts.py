@@ -10,7 +10,7 @@ import torch
 
 from benchmarks import end_to_end, hmc
 from benchmarks.harness import Work, alternate
-from spenlib.energies import perceptrons
+from spenlib.energies import landscape
 from spenlib.training import compiling
 
 
@@ -47,7 +47,7 @@ def rows() -> Iterator[dict[str, object]]:
             "large products as convolutions",
             "eager HMC, large",
             hmc.case("relu", 128, 25, 64)[0]["eager"],
-            mock.patch.object(perceptrons, "LARGE", float("inf")),
+            mock.patch.object(landscape, "LARGE", float("inf")),
         ),
         (
             "thin products as sums",
