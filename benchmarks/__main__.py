@@ -39,6 +39,8 @@ CASES: dict[str, tuple[Callable[..., harness.Case], str, dict[str, tuple[Any, ..
             "Table 1, GMM": ("gmm", 32, 8, 0, 10, 25, 2000),
             "large": ("softplus", 512, 8, 64, 10, 25, 30),
             "one target": ("softplus", 32, 8, 32, 10, 1, 500),
+            "K 6": ("softplus", 40, 6, 32, 10, 20, 1000),
+            "K 6, GMM": ("gmm", 160, 6, 0, 10, 20, 1000),
             "other small": ("softplus", 24, 12, 48, 8, 15, 400),
             "other large": ("softplus", 300, 16, 96, 6, 10, 20),
             "other GMM": ("gmm", 200, 6, 0, 7, 12, 500),

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 from torch import Generator, Tensor
-from torch.nn.functional import one_hot
+from torch.nn.functional import embedding_bag, one_hot
 
 import spenlib as sl
 from benchmarks.harness import Case, Work
@@ -14,12 +14,18 @@ ANSWERS, CLUE_WEIGHT, DECAY = 20, 4.0, 0.8
 
 
 @torch.no_grad()
-def plain(W: Tensor, x: Tensor, starts: int, steps: int, g: Generator) -> Tensor:
+def plain(W: Tensor, x: Tensor, starts: int, steps: int, sparse: bool, g: Generator) -> Tensor:
     """The same steps in plain PyTorch. It reads the curvature from W, and energies from slopes."""
     scores, batch, where = CLUE_WEIGHT * x.view(-1, 1, 81, 9), len(x), {"device": x.device}
 
     def slopes_at(y: Tensor) -> Tensor:
         return (y.flatten(2) @ W).view(y.shape) - scores
+
+    def slopes_of(labels: Tensor) -> Tensor:
+        if not sparse:
+            return slopes_at(one_hot(labels, 9).float())
+        rows = embedding_bag((9 * cell + labels).view(-1, 81), W, mode="sum")
+        return rows.view(*labels.shape, 9) - scores
 
     z = torch.rand(batch, starts, 81, 9, generator=g, **where).log()  # type: ignore[call-overload]
     for _ in range(12):
@@ -28,7 +34,7 @@ def plain(W: Tensor, x: Tensor, starts: int, steps: int, g: Generator) -> Tensor
     own = blocks.diagonal(dim1=1, dim2=2)
     curvature, cell = (own[..., None] + own[:, None]) / 2 - blocks, torch.arange(81).to(x.device)
     labels = z.argmax(-1)
-    slopes = slopes_at(one_hot(labels, 9).float())
+    slopes = slopes_of(labels)
     share, gaps, seen = x.new_ones(batch, starts, 1), x.new_zeros(batch, starts, 1), []
     for step in range(steps):
         energies = (slopes + curvature[cell, labels]).movedim(-1, 0).contiguous()
@@ -39,7 +45,7 @@ def plain(W: Tensor, x: Tensor, starts: int, steps: int, g: Generator) -> Tensor
         sums = ((energies.amin(0) - energies) / temperature).clamp(min=-50).exp().cumsum(0)
         noise = torch.rand(labels.shape, generator=g, device=x.device)
         new = (sums[:-1] <= noise / share * sums[-1]).sum(0).where(noise < share, labels)
-        after = slopes_at(one_hot(new, 9).float())
+        after = slopes_of(new)
         uphill = (energies.gather(0, new[None]) - energies.gather(0, labels[None]))[0].relu()
         both = slopes + after
         rise = (both.gather(-1, new[..., None]) - both.gather(-1, labels[..., None]))[..., 0] / 2
@@ -73,8 +79,13 @@ def case(puzzles: int, starts: int, steps: int, device: str = "cpu") -> Case:
         "eager": lambda: model.search(there, ANSWERS, **options)[0],
         "compiled": lambda: model.search(there, ANSWERS, compile=True, **options)[0],
     }
+
+    def peer(sparse: bool) -> Tensor:
+        return torch.cat([plain(W, one, starts, steps, sparse, g) for one in pieces])
+
     peers: dict[str, Work] = {
-        "plain PyTorch": lambda: torch.cat([plain(W, one, starts, steps, g) for one in pieces])
+        "plain PyTorch": lambda: peer(False),
+        "tuned PyTorch": lambda: peer(True),
     }
 
     def check() -> None:

@@ -80,7 +80,7 @@ headlines = {
     "Direct loss on paths": ("paths", "PyEPO"),
     "Routes on 10,000 nodes": ("routes", "SciPy"),
     "A chain's log partition function": ("log_partition", "torch-struct"),
-    "The search on Sudoku": ("search", "plain PyTorch"),
+    "The search on Sudoku": ("search", "PyTorch"),
     "K best chains": ("k_best_chains", "torch-struct"),
     "K best matchings": ("k_best_matchings", "Murty"),
 }
@@ -324,17 +324,18 @@ beside("log_partition", "torch-struct", "The value and the marginals")
 # ## The search over labels
 #
 # This is `search` on Sudoku, with the true rules as the weights. The peer takes the same steps in plain PyTorch. As it knows that the energy is quadratic, it gets its energies and its curvature for nothing.
+#
+# The *plain* peer spends much of each step on a dense product with the matrix of 729 × 729 weights. On one-hot labels that product is a sum of 81 rows. `PairwiseEnergy` adds only those, and so does the *tuned* peer.
 
 # %% tags=["hide-input"]
-beside("search", "plain PyTorch", "One search")
+by_peer("search", "One search")
 
 # %% The figures quoted below tags=["hide-cell"]
 searches = against("search").groupby("interface").ratio.agg(span)
 chapter.glue(search_eager=searches.eager, search_compiled=searches.compiled)
 
 # %% [markdown]
-# **The search is {glue:text}`search_compiled` times as fast compiled, and {glue:text}`search_eager` times eager.** The second shape was never profiled.
-# Both sides spend much of each step on one dense product with the matrix of 729 × 729 weights. Compiling shortens only the rest.
+# **Beside the faster of the two, the search is {glue:text}`search_compiled` times as fast compiled, and {glue:text}`search_eager` times eager.** The second shape was never profiled.
 #
 # ## The K best
 #

@@ -33,12 +33,20 @@ class Labels(NamedTuple):
 
     def energy(self, labels: Tensor) -> Tensor:
         """Return the energies, (B, n)."""
-        return self.landscape.energy(self.domain.corner(labels, self.like))
+        landscape, y = self._read(labels)
+        return landscape.energy(y)
 
     def slopes(self, labels: Tensor) -> Tensor:
         """Return the energy's slope toward each class of each label, (B, n, L, C)."""
-        gradient = self.landscape.gradient(self.domain.corner(labels, self.like))
-        return self.domain.by_class(widen(gradient))
+        landscape, y = self._read(labels)
+        return self.domain.by_class(widen(landscape.gradient(y)))
+
+    def _read(self, labels: Tensor) -> tuple[Landscape, Tensor]:
+        """Return a landscape, and the labels in the form that it takes."""
+        if self.landscape.sparse and isinstance(self.domain, Simplex):
+            firsts = torch.arange(0, len(self.like), self.domain.classes, device=labels.device)
+            return self.landscape.sparse, firsts + labels
+        return self.landscape, self.domain.corner(labels, self.like)
 
 
 class Walkers(NamedTuple):

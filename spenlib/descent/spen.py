@@ -273,7 +273,10 @@ class RandomizedSPEN(nn.Module):
         def descend(piece: Tensor, start: Tensor) -> tuple[Tensor, Landscape]:
             try:
                 descent = self._descent(piece, start)
-                return self._ends(descent, generator), descent.over_outputs
+                landscape = descent.over_outputs
+                if not is_built_in(self.energy):  # A subclass may have replaced the other fields.
+                    landscape = landscape._replace(sparse=None)
+                return self._ends(descent, generator), landscape
             except Exception as error:
                 error.add_note(f"The outputs have size {len(like)}. For another size, pass dim.")
                 raise

@@ -25,12 +25,15 @@ class Landscape(NamedTuple):
         expansion: For :class:`GaussNewton`, if any curvature is known: maps y to the gradient and
             that curvature, (B, K, D, D).
         projection: If there is a constraint, moves y to the nearest point that meets it.
+        sparse: If it is known, the same landscape for outputs of zeros and ones, each given by the
+            positions of its L ones, (B, K, L).
     """
 
     energy: Callable[[Tensor], Tensor]
     gradient: Callable[[Tensor], Tensor]
     expansion: Callable[[Tensor], Expansion] | None = None
     projection: Any = None
+    sparse: Any = None
 
     def allowed(self, origin: Tensor, y: Tensor) -> Tensor:
         """Return the end of the step from `origin` to y, projected if there is a constraint."""

@@ -62,4 +62,11 @@ class PairwiseEnergy(BuiltInEnergy):
             # W is symmetric, and its transpose has the layout that a large product reads.
             return product(y.flatten(0, 1).to(matrix.dtype), matrix.T).view(y.shape)
 
-        return Landscape(lambda y: (y * (pull(y) / 2 - scores)).sum(-1), lambda y: pull(y) - scores)
+        def slope(ones: Tensor) -> Tensor:
+            # The product with such a y is a sum of rows of W.
+            rows = nn.functional.embedding_bag(ones.flatten(0, 1), matrix, mode="sum")
+            return rows.unflatten(0, ones.shape[:2]) - scores
+
+        dense = Landscape(lambda y: (y * (pull(y) / 2 - scores)).sum(2), lambda y: pull(y) - scores)
+        sparse = Landscape(lambda ones: (slope(ones) - scores).gather(2, ones).sum(2) / 2, slope)
+        return dense._replace(sparse=sparse)

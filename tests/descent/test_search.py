@@ -65,6 +65,30 @@ def test_conditionals_from_slopes_are_exact_for_a_quadratic_energy(domain, seed)
         )
 
 
+def test_sums_of_rows_give_the_pairwise_energy_and_its_slopes(g):
+    energy, x = sl.PairwiseEnergy(12), torch.randn(2, 12, generator=g)
+    energy.weight.data.normal_(generator=g)
+    labels, domain = torch.randint(3, (2, 5, 4), generator=g), sl.Simplex(3)
+    sparse = annealing.Labels(energy.condition(x), domain, x[0])
+    dense = sparse._replace(landscape=sparse.landscape._replace(sparse=None))
+    assert sparse.landscape.sparse
+    torch.testing.assert_close(sparse.energy(labels), dense.energy(labels))
+    torch.testing.assert_close(sparse.slopes(labels), dense.slopes(labels))
+
+
+def test_a_subclass_that_replaces_the_formula_is_searched_by_its_own(g):
+    class Reversed(sl.PairwiseEnergy):
+        def condition(self, x):
+            inner = super().condition(x)
+            return inner._replace(
+                energy=lambda y: -inner.energy(y), gradient=lambda y: -inner.gradient(y)
+            )
+
+    x, domain = torch.randn(2, 6, generator=g), sl.Simplex(3)
+    found, _ = find(model_of(Reversed(6), 6, domain), x, 1, steps=20)
+    assert torch.equal(found[:, 0], domain.round(-x))
+
+
 def test_confident_labels_get_their_runners_up(g):
     x = torch.randn(4, 10, generator=g).sign() * (3 + 0.3 * torch.rand(4, 10, generator=g))
     expected = (-x @ corners(sl.Box(), 10).T).topk(20, largest=False).values

@@ -16,8 +16,9 @@ def rows(name, query):
     return pd.read_csv(RECORDED / f"{name}.csv").query(query)
 
 
-def span(group, peer, interface):
-    ratios = rows(f"speed_{group}", f"peer == '{peer}' and interface == '{interface}'").ratio
+def span(group, interface):
+    """Return the worst and the best ratio, each to the fastest peer at its shape."""
+    ratios = rows(f"speed_{group}", f"interface == '{interface}'").groupby("case").ratio.min()
     return f"{ratios.min():.1f} to {ratios.max():.1f} times"
 
 
@@ -27,7 +28,7 @@ def expected():
     learned = rows("reaching_the_floor", "k == 8 and starts == 'learned' and method == 'E2E'")
     sorter = rows("sorting", "protocol == 'ours' and d == 100 and method == 'σ = 1'")
     mnist, fashion = rows("knn", "steps == 3000").accuracy, rows("knn_long", "k > 0").accuracy
-    short = rows("knn", "steps == 1000").groupby("method").accuracy.mean()
+    short = rows("knn", "steps == 1000 and k == 5").groupby("method").accuracy.mean()
     unseen = rows("puzzles", "unseen >= 0").groupby(["method", "way"]).unseen.mean()
     regret = rows("decisions", "task == 'standard'").groupby("method").regret.mean()
     walkers = rows("pedestrians", "method == 'SPEN' and scene != 'forks'")
@@ -55,8 +56,8 @@ def expected():
             f"{rival.valid.groupby('task').mean().min():.2f}% valid at "
             f"{(rival.oracle / heads.oracle).groupby('task').mean().max():.2f}",
         ],
-        [span("end_to_end", "JAX", side) for side in ("compiled", "eager")],
-        [span("hmc", "BlackJAX", side) for side in ("compiled", "eager")],
+        [span("end_to_end", side) for side in ("compiled", "eager")],
+        [span("hmc", side) for side in ("compiled", "eager")],
     ]
 
 
