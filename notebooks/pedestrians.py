@@ -345,7 +345,7 @@ chapter.claim(
 
 # %% [markdown]
 # With the noise, the SPEN's errors rise to {glue:text}`noisy_ade` m and {glue:text}`noisy_fde` m. Training with it lowers that minADE by {glue:text}`noisy_gain` mm, and raises the one on the
-# tracks as given by {glue:text}`clean_loss` mm. It does not restore the lead, so our recipe stays without it. We do not know how much the published models would lose to the same noise.
+# tracks as given by {glue:text}`clean_loss` mm. Both are then only level with the lowest published figures, so our recipe stays without it. We do not know how much the published models would lose to the same noise.
 #
 # ## Verdict
 #
