@@ -512,8 +512,8 @@ chapter.claim(
     all((one > 0).all() for one in eight.values()),
 )
 chapter.claim(
-    "it is within 10% of their cost.",
-    all(positive(10 - one) for one in eight.values()),
+    "on average it is within 10% of their cost.",
+    all(one.mean() < 10 for one in eight.values()),
 )
 chapter.claim(
     "with 64 starts it is ahead on both sets.",

@@ -172,8 +172,8 @@ chapter.glue(
 # %% [markdown]
 # **The compiled sampler is ahead of the fastest peer on {glue:text}`calls_ahead` shapes.** The ratio is {glue:text}`calls_few` with a few hundred chains, and
 # {glue:text}`calls_many` with more. BlackJAX runs all the moves in one call. spenlib runs five to a call, and its checks, noise, adaptation and diagnostics cost
-# about as much as a whole small call of BlackJAX on the GMM. With the hypernetwork, much of our time goes to small matrix products, for which PyTorch's library
-# does not use this processor's widest instructions. torchebm takes two gradients for each leapfrog step where one is enough.
+# about as much as a whole small call of BlackJAX on the GMM. With the hypernetwork, much of our time goes to small matrix products.
+# torchebm takes two gradients for each leapfrog step where one is enough.
 #
 # Time a move is only half of a sampler's cost. The other half is how many moves an independent draw takes. This table
 # gives the effective draws for each 100 gradients along the worst axis, at our defaults, beside BlackJAX's No-U-Turn
@@ -289,7 +289,7 @@ spo = routes[
 chapter.glue(spo_low=1 / spo.max(), spo_high=1 / spo.min())
 
 # %% [markdown]
-# **With the same noise and a compiled solver, PyEPO is level with us on large grids, and with one sample it beats our default.** On a large grid, drawing the noise takes
+# **With the same noise and a compiled solver, PyEPO is level with us on large grids, and with one or two samples it beats our default.** On a large grid, drawing the noise takes
 # about half of our step. With one sample, the model and Adam take much of it, and the default $\epsilon$ adds a third solve and some dozens of
 # small operations. SPO+ needs one solve and no noise, so our default step takes {glue:text}`spo_low:.1f` to {glue:text}`spo_high:.0f` times as
 # long as PyEPO's SPO+ with that solver.
@@ -308,7 +308,7 @@ chapter.glue(threaded=(maps["SciPy loop"] / maps["SciPy on threads"]).max())
 
 # %% [markdown]
 # Our search stops at the target, which SciPy's cannot, and a large batch is shared between threads. We gave the peer threads too, but SciPy holds Python's lock, so with them it is at best {glue:text}`threaded:.1f` times as fast as without.
-# **We reach twice its speed only on random trips across the grid.** A trip between opposite corners cannot stop early. The K best routes come from SciPy's own version of Yen's algorithm.
+# **We reach twice its speed only on random trips.** A trip between opposite corners cannot stop early. The K best routes come from SciPy's own version of Yen's algorithm.
 #
 # ## The log partition function
 #

@@ -44,13 +44,18 @@ def expected():
             f"{floors['best points']:.5f}",
         ],
         [f"{unseen['Energy', 'search']:.1f}%", f"{unseen['Autoregressive', 'beam of 128']:.1f}%"],
-        [f"{sorter.sorted.mean():.1f}%", ""],
+        [f"{sorter.sorted.mean():.1f}%", f"{rows('sinkhorn', 'd == 100').sorted.mean():.0f}%"],
         [
             f"{mnist.mean():.1f}% / {fashion.mean():.1f}%",
+            f"{rows('knn_rival', 'k > 0').accuracy.mean():.1f}% on Fashion-MNIST at the same "
+            "budget. In shorter MNIST runs the two tie, at "
             f"{short['direct, learned σ']:.2f}% and {short['NeuralSort']:.2f}%",
         ],
         [f"{regret.filter(like='default').item():.2f}%", f"{regret[['SPO+', 'PFYL']].min():.2f}%"],
-        [f"{walkers.minADE.mean():.3f} m / {walkers.minFDE.mean():.3f} m", "published"],
+        [
+            f"{walkers[f'{kind}minADE'].mean():.3f} m / {walkers[f'{kind}minFDE'].mean():.3f} m"
+            for kind in ("", "noisy_")
+        ],
         [
             f"{valid.min():.2f}% of 8 answers valid, at {ratio.max():.2f}",
             f"{rival.valid.groupby('task').mean().min():.2f}% valid at "
