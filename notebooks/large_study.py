@@ -261,7 +261,7 @@ table(
 #
 # ## The work
 #
-# A default search takes about 250 gradients or energies for each of its 128 starts, and each is one product with the D × D matrix. So it does some 130 times the work of 20 descents.
+# A default search takes about 250 gradients or energies for each of its 128 starts, and each reads one row of the D × D matrix for each label. So it does some 130 times the work of 20 descents.
 
 # %% tags=["hide-input"]
 work = {
@@ -545,7 +545,7 @@ for method in (halves.BOX, halves.SPEN):
     print(f"{method}: {row['cost']:.2f}")
 
 # %% [markdown]
-# **Try next.** Run every task for one seed. That takes about a quarter of an hour, and downloads the images:
+# **Try next.** Run every task for one seed. That takes about half an hour, and downloads the images:
 #
 # ```bash
 # python3 run.py reproduce large_study -p study true

@@ -307,7 +307,7 @@ chapter.claim(
 #
 # The benchmark's positions are smoother than any tracker's. People marked a walker now and then, and the positions between those marks were interpolated.
 # We call a test track *interpolated* if its last two observed steps agree within a millimetre. From {glue:text}`fewest:.0%` of a scene's tracks to {glue:text}`most:.0%` are.
-# On them the last step already points at a later mark, which a model can learn.
+# Some of those walkers stand still. For the others, the last step already points at a later mark, which a model can learn.
 #
 # To see what that is worth, we add Gaussian noise of 1 cm to every observed coordinate of the test tracks, and leave the true futures alone. We also train a SPEN with such noise on half of its tracks.
 
@@ -344,8 +344,8 @@ chapter.claim(
 )
 
 # %% [markdown]
-# With the noise, the SPEN's errors rise to {glue:text}`noisy_ade` m and {glue:text}`noisy_fde` m. Training with it lowers that minADE by {glue:text}`noisy_gain` mm, and raises the one on the
-# tracks as given by {glue:text}`clean_loss` mm. Both are then only level with the lowest published figures, so our recipe stays without it. We do not know how much the published models would lose to the same noise.
+# With the noise, the SPEN's errors rise to {glue:text}`noisy_ade` m and {glue:text}`noisy_fde` m. Training with it makes no clear difference: it gains {glue:text}`noisy_gain` mm of minADE there, and loses
+# {glue:text}`clean_loss` mm on the tracks as given. With the noise, both models are only level with the lowest published figures, so our recipe stays without it. We do not know how much the published models would lose to the same noise.
 #
 # ## Verdict
 #

@@ -175,7 +175,7 @@ chapter.glue(
 # about as much as a whole small call of BlackJAX on the GMM. With the hypernetwork, much of our time goes to small matrix products.
 # torchebm takes two gradients for each leapfrog step where one is enough.
 #
-# Time a move is only half of a sampler's cost. The other half is how many moves an independent draw takes. This table
+# The time that a move takes is only half of a sampler's cost. The other half is how many moves an independent draw takes. This table
 # gives the effective draws for each 100 gradients along the worst axis, at our defaults, beside BlackJAX's No-U-Turn
 # sampler (NUTS) with window adaptation. It leaves out the warm-up, and shows 95% intervals over three seeds.
 
@@ -335,7 +335,7 @@ searches = against("search").groupby("interface").ratio.agg(span)
 chapter.glue(search_eager=searches.eager, search_compiled=searches.compiled)
 
 # %% [markdown]
-# **Beside the faster of the two, the search is {glue:text}`search_compiled` times as fast compiled, and {glue:text}`search_eager` times eager.** The second shape was never profiled.
+# **Beside the faster of the two, the search is {glue:text}`search_compiled` times as fast compiled, and {glue:text}`search_eager` times eager.**
 #
 # ## The K best
 #
@@ -490,7 +490,7 @@ table(
 # | A training step on paths | PyEPO's `implicitMLE` around OR-Tools and around a Numba recursion; its `SPOPlus` | The gradient, wherever the noise is the same |
 # | Routes on a map | A loop over SciPy's `dijkstra`, on one thread and on all | The routes |
 # | The log partition function | torch-struct's `partition`, and autograd | The value and the marginals |
-# | The search over labels | The same steps in plain PyTorch | That each side solves the puzzles |
+# | The search over labels | The same steps in PyTorch, plain and tuned | That each side solves the puzzles |
 # | The K best | torch-struct's `topk`; Murty's method over SciPy, with fixed rows left out of each solve | The solutions and their scores |
 # ```
 #

@@ -22,7 +22,7 @@ class GMMEnergy(BuiltInEnergy):
     Args:
         x_dim: The size of an input.
         y_dim: The size of an output.
-        components: C.
+        components: Their number, C.
         sigma: The initial standard deviation, in the region's units.
         region: Where outputs lie. See :class:`RandomizedSPEN` for the default.
         generator: The source of the initial weights.

@@ -137,7 +137,8 @@ class _GivenNoise(TorchFunctionMode):
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if function in _DRAWS and (noise := next(self.noise, None)) is not None:
-            return noise
+            # The caller may write to it, and PyTorch 2.11 can miscompile such a write to an input.
+            return noise.clone()
         return function(*args, **kwargs or {})
 
 

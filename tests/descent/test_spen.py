@@ -153,7 +153,22 @@ def test_a_start_at_the_minimum_has_finite_gradients(closed, options):
 
 def test_an_energy_with_no_second_derivative_says_so_but_still_predicts():
     def energy(x, y):
-        return torch.cdist(y, x[:, None])[..., 0]
+        return Antiderivative.apply(y).sum(-1)
+
+    class Antiderivative(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, y):
+            ctx.save_for_backward(y)
+            return y.square()
+
+        @staticmethod
+        def backward(ctx, weight):
+            return weight * Slope.apply(*ctx.saved_tensors)
+
+    class Slope(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, y):
+            return 2 * y
 
     model, x = sl.RandomizedSPEN(energy, sl.UniformStarts(3, 2)), torch.zeros(4, 2)
     with pytest.raises(ValueError, match="second derivative"):
