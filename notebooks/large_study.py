@@ -185,7 +185,7 @@ table(
 )
 
 # %% [markdown]
-# The tied energy learns the rules of Sudoku in half a minute. With 25 clues no descent ends in a solution, so the annealing does all the finding. **With no ties the energy solves nothing**, and neither do the two networks. That says only that these small models cannot learn
+# The tied energy learns the rules of Sudoku in under half a minute. With 25 clues no descent ends in a solution, so the annealing does all the finding. **With no ties the energy solves nothing**, and neither do the two networks. That says only that these small models cannot learn
 # the game from 1,000 grids in under a minute. Large networks with far more data can.
 #
 # ## Graphs larger than those trained on
@@ -261,7 +261,7 @@ table(
 #
 # ## The work
 #
-# A default search takes about 250 gradients or energies for each of its 128 starts, and each reads one row of the D × D matrix for each label. So it does some 130 times the work of 20 descents.
+# A default search takes about 250 gradients or energies for each of its 128 starts, and each reads one row of the D × D matrix for each label. That is some 130 times as many as 20 descents take.
 
 # %% tags=["hide-input"]
 work = {
@@ -283,7 +283,7 @@ table(
 )
 
 # %% [markdown]
-# The search takes ten to twenty times as long as the network's beam, and about a hundred times as long as the exact solver or more. **If you know the rules, use a solver.** The energy is for rules that you have only seen obeyed.
+# The search takes six to nine times as long as the network's beam, and over fifty times as long as the exact solver. **If you know the rules, use a solver.** The energy is for rules that you have only seen obeyed.
 #
 # ## Completing images
 #
