@@ -164,7 +164,7 @@ table(
 # **This is where the energy wins.** Where every solution has been seen, the autoregressive network covers them as well as we do. Where some have not, it finds about a quarter of those, and K heads next to none. The tied energy finds nearly all that the exact solver does.
 # The ties explain much of that lead, but not all: with none, the energy still finds over twice as many unseen solutions as the network.
 #
-# **Plain descents are the weak part.** The network's 20 samples are valid far more often than our 20 descents. The *long* descents take 200 equal steps on the same weights, with a step size and a decay chosen on validation puzzles, and they draw level with the samples.
+# **Plain descents are the weak part.** The network's 20 samples are valid far more often than our 20 descents. The *long* descents take 200 equal steps on the same weights, with a step size and a decay chosen on validation puzzles, and they close over half of that gap.
 # A list from a search has a low share of valid answers only because most puzzles have fewer than 20 solutions, as the exact solver's row shows.
 #
 # ## Sudoku
@@ -255,9 +255,9 @@ table(
 )
 
 # %% [markdown]
-# - **The ranking term** puts the list in order, and helps the descents a little. The first answer and the coverage hardly need it.
+# - **The ranking term** puts the list in order. The first answer and the coverage hardly need it.
 # - **Mirror descent** raises the share of valid descents. With gradient descent the search usually recovers, but it was far worse on one seed, which is why those intervals are wide.
-# - **Annealing** adds about seven points of coverage here. On Sudoku with 25 clues and on the denser graphs it is the difference between failing and solving.
+# - **Annealing** adds about five points of coverage here. On Sudoku with 25 clues and on the denser graphs it is the difference between failing and solving.
 #
 # ## The work
 #
